@@ -1,0 +1,15 @@
+export default {
+  rootDir: '..',
+  roots: ['<rootDir>/lib', '<rootDir>/test'],
+  testMatch: ['**/*.spec.ts'],
+  testTimeout: 60_000,
+  maxWorkers: 2,
+  extensionsToTreatAsEsm: ['.ts'],
+  transform: { '\\.ts$': ['ts-jest', { useESM: true, tsconfig: '<rootDir>/test/tsconfig.json', diagnostics: false }] },
+  moduleNameMapper: {
+    '^nestjs-distributed$': '<rootDir>/lib/index.ts',
+    '^nestjs-distributed/(.*)$': '<rootDir>/lib/$1',
+    '^(\\.{1,2}/.*)\\.js$': ['$1.js', '$1.ts'],
+  },
+  setupFilesAfterEnv: ['<rootDir>/test/support/jest-setup.ts'],
+};
