@@ -1,0 +1,97 @@
+import { InvalidIdError, InvalidOptionsError } from '../errors.js';
+import { show } from '../option-checks.js';
+
+/** The width of each field of an id, from the top. They total 63 at most, and a field may have none. */
+export interface SnowflakeBits {
+  readonly timestamp: number;
+  readonly datacenter: number;
+  readonly worker: number;
+  readonly sequence: number;
+}
+
+/** The fields of an id. */
+export interface ParsedSnowflake {
+  /** Unix milliseconds. */
+  readonly timestamp: number;
+  readonly date: Date;
+  readonly datacenterId: number;
+  readonly workerId: number;
+  readonly sequence: number;
+}
+
+/** The last Unix millisecond that a `Date` can hold. */
+const END_OF_DATES = 8.64e15;
+
+/** Turns fields into ids and back. A slot is the datacenter and worker fields, read as one number. */
+export class Layout {
+  readonly width: number;
+  /** How many values each field has. */
+  readonly workers: number;
+  readonly slots: number;
+  readonly sequences: number;
+  /** The last Unix millisecond that an id can carry. */
+  readonly end: number;
+  readonly maxId: bigint;
+  readonly #slotShift: bigint;
+  readonly #timeShift: bigint;
+
+  constructor(
+    readonly epoch: number,
+    readonly bits: SnowflakeBits,
+  ) {
+    this.width = bits.timestamp + bits.datacenter + bits.worker + bits.sequence;
+    this.workers = 2 ** bits.worker;
+    this.slots = 2 ** (bits.datacenter + bits.worker);
+    this.sequences = 2 ** bits.sequence;
+    this.end = Math.min(epoch + 2 ** bits.timestamp - 1, END_OF_DATES);
+    this.#slotShift = BigInt(bits.sequence);
+    this.#timeShift = BigInt(this.width - bits.timestamp);
+    this.maxId = this.compose(this.end + 1, 0) - 1n;
+  }
+
+  /** The id with sequence 0 of a Unix millisecond and a slot. */
+  compose(timestamp: number, slot: number): bigint {
+    return (BigInt(timestamp - this.epoch) << this.#timeShift) | (BigInt(slot) << this.#slotShift);
+  }
+
+  decompose(id: bigint): ParsedSnowflake {
+    const timestamp = this.epoch + Number(id >> this.#timeShift);
+    const slot = Number((id >> this.#slotShift) % BigInt(this.slots));
+    const sequence = Number(id % BigInt(this.sequences));
+    return { timestamp, date: new Date(timestamp), ...this.splitSlot(slot), sequence };
+  }
+
+  splitSlot(slot: number): { datacenterId: number; workerId: number } {
+    return { datacenterId: Math.floor(slot / this.workers), workerId: slot % this.workers };
+  }
+
+  /** Checks that a value from outside is an id of this layout. */
+  read(value: unknown): bigint {
+    if (typeof value === 'number' && Number.isInteger(value) && value > Number.MAX_SAFE_INTEGER) {
+      throw new InvalidIdError(
+        `The number ${value} is above 2^53 - 1, so it may have lost digits. Keep the id as a string or a bigint.`,
+      );
+    }
+    const whole =
+      typeof value === 'string' ? /^\d{1,20}$/.test(value) : typeof value === 'bigint' || Number.isSafeInteger(value);
+    if (!whole) {
+      throw new InvalidIdError(
+        `An id is a string of up to 20 decimal digits and nothing else, a bigint or a safe integer, not ${show(value)}.`,
+      );
+    }
+    const id = BigInt(value as string | bigint | number);
+    if (id < 0n || id > this.maxId) {
+      throw new InvalidIdError(`An id of this layout is from 0 to ${this.maxId}, which ${show(value)} is not.`);
+    }
+    return id;
+  }
+
+  /** The error for a time past `end`. */
+  runOut(): InvalidOptionsError {
+    return new InvalidOptionsError(
+      `The time of this id layout ran out on ${new Date(this.end).toISOString()}: ${this.bits.timestamp} timestamp ` +
+        `bits reach no further from the epoch ${new Date(this.epoch).toISOString()}. Raise snowflake.bits.timestamp, ` +
+        'or, if no id has been stored yet, choose a later snowflake.epoch.',
+    );
+  }
+}
