@@ -97,6 +97,7 @@ export class Generator {
   }
 
   batch(count: number): BigInt64Array {
+    if (count > 0) this.#advance(this.clock.now());
     // Refused whole, so that a batch that can't be finished doesn't use up the ids that single calls could have.
     if (count > this.room) this.#refuse();
     const ids = new BigInt64Array(count);

@@ -91,7 +91,7 @@ export class Reservation implements RangeSource {
   refusal(): Error {
     if (this.#stopped) return new ShuttingDownError('The application is shutting down and issues no more ids.');
     return new WorkerIdUnavailableError(
-      'The range reserved for ids is spent. Ids resume by themselves once more is reserved. ' +
+      'The range reserved for ids is spent, or too short for this batch. Ids resume once more is reserved. ' +
         (this.#trouble ?? 'That needs the event loop: let it run between large batches, or raise snowflake.lease.'),
     );
   }

@@ -218,6 +218,15 @@ describe('an outage or a pause', () => {
     expect(machine.service.nextBatch(4000)).toHaveLength(4000);
   });
 
+  it('refuses a batch that is larger than the end of its range without using that up', async () => {
+    const world = new World();
+    const machine = await world.start(SMALL);
+    machine.frozen = true;
+    await world.pass(60_000);
+    expect(thrownBy(() => machine.service.nextBatch(20_000))).toMatchObject(UNAVAILABLE);
+    expect(drain(machine).ids).toHaveLength(1001 * 16);
+  });
+
   it('wakes inside its old range when its slot was taken, and then moves to another', async () => {
     const world = new World();
     const [sleeper, other] = [await world.start(TWO_SLOTS), await world.start(TWO_SLOTS)];

@@ -147,3 +147,8 @@ export function thrownBy(call: () => unknown): any {
   }
   throw new Error('It did not throw');
 }
+
+export function increasing(ids: readonly bigint[] | BigInt64Array) {
+  for (let i = 1; i < ids.length; i++) if (ids[i]! <= ids[i - 1]!) return false;
+  return true;
+}
