@@ -1,5 +1,6 @@
 import { afterEach, describe, expect, it, jest } from '@jest/globals';
 import { snowflakePresets } from 'nestjs-distributed';
+import { Generator } from '../../lib/snowflake/generator.js';
 import { predictableIds } from '../../lib/snowflake/predictable-ids.js';
 import { snowflakeSettings } from '../../lib/snowflake/snowflake.options.js';
 import { startIds } from '../../lib/snowflake/start-ids.js';
@@ -81,6 +82,25 @@ describe('the sequence', () => {
     expect(machine.next().timestamp).toBe(epoch + 2 ** 20 - 1);
     world.time++;
     expect(thrownBy(() => machine.next()).message).toContain('ran out');
+  });
+});
+
+describe('a new range that arrives in the middle of a millisecond', () => {
+  it.each([
+    ['an extension leaves that millisecond open', { slot: 1, floor: START - 9 }, [START, 1]],
+    ['another slot, even a lower one, begins with the next', { slot: 0, floor: START - 9 }, [START + 1, 0]],
+    ['a floor at that millisecond closes it', { slot: 1, floor: START }, [START + 1, 1]],
+    ['a floor above it is skipped to', { slot: 1, floor: START + 70 }, [START + 71, 1]],
+  ])('%s', (_, range, expected) => {
+    const { layout } = snowflakeSettings();
+    const source = { runningLow() {}, refusal: () => new Error('Refused') };
+    const { clock } = new World().machine();
+    const generator = new Generator(layout, clock, source, { onClockRollback: 'continue', firstSequence: 0 });
+    generator.assign({ slot: 1, floor: START - 9, mark: START + 5000 });
+    generator.next();
+    generator.assign({ ...range, mark: START + 9000 });
+    const { timestamp, workerId } = layout.decompose(generator.next());
+    expect([timestamp, workerId]).toEqual(expected);
   });
 });
 
@@ -211,6 +231,17 @@ describe("on the system's clock", () => {
     expect(ids.service.parse(ids.service.nextId()).timestamp).toBe(START + 60_000);
     await ids.stop();
     expect(jest.getTimerCount()).toBe(0);
+  });
+
+  it('stays stopped, whichever step of an extension the stop falls into', async () => {
+    jest.useFakeTimers();
+    for (let steps = 0; steps < 30; steps++) {
+      const ids = await start();
+      jest.advanceTimersByTime(3400);
+      for (let step = 0; step < steps; step++) await Promise.resolve();
+      await ids.stop();
+      expect([thrownBy(() => ids.service.nextId()).code, jest.getTimerCount()]).toEqual(['SHUTTING_DOWN', 0]);
+    }
   });
 
   it('ends its wait when every clock stands still', async () => {

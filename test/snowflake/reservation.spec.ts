@@ -264,6 +264,19 @@ describe('an outage or a pause', () => {
     expect(sleeper.warnings).toHaveLength(1);
   });
 
+  it('searches a full table three times a lease at most, however many calls it refuses', async () => {
+    const world = new World();
+    const machine = await world.start();
+    occupy(world, 0, 1023);
+    await world.pass(3400);
+    const { requests } = world;
+    for (let call = 0; call < 50; call++) {
+      expect(thrownBy(() => machine.next()).message).toContain('all 1024 worker slots are taken');
+      await world.pass(100);
+    }
+    expect(world.requests - requests).toBe(1 + 1024);
+  });
+
   it('extends ahead of its timer when ids use the range up', async () => {
     const world = new World();
     world.records.set(0, JSON.stringify({ v: 1, mark: START + YEAR }));
