@@ -1,0 +1,28 @@
+import type { LockHolder, LockState } from '../strategy.js';
+import { Discipline } from './line.js';
+import { type LockNode, parseOwner, parseQueue } from './names.js';
+import type { Tree } from './tree.js';
+
+/** Reads who holds the lock at `path`. A holder's `since` is when it joined the queue, since a grant writes nothing. */
+export async function inspectLock(tree: Tree, path: string): Promise<LockState> {
+  const nodes = parseQueue(await tree.list(path));
+  const now = nodes.some(({ until }) => until !== undefined) ? await tree.now() : 0;
+  // A holder and its holds have one sequence number, and count once.
+  const places = new Map(nodes.filter(({ until }) => (until ?? Infinity) > now).map((node) => [node.sequence, node]));
+
+  const discipline = new Discipline<{ node: LockNode }>();
+  const granted = [...places.values()].filter((node) => {
+    const allowed = discipline.blockersOf(node).length === 0;
+    discipline.pass({ node });
+    return allowed;
+  });
+  const holders = await Promise.all(
+    granted.map(async ({ name }): Promise<LockHolder[]> => {
+      const node = await tree.get(`${path}/${name}`);
+      return node
+        ? [{ since: new Date(node.stat.ctime), fencingToken: node.stat.czxid, ...parseOwner(node.data) }]
+        : [];
+    }),
+  );
+  return { holders: holders.flat(), waiting: places.size - granted.length };
+}
