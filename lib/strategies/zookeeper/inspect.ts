@@ -7,22 +7,23 @@ import type { Tree } from './tree.js';
 export async function inspectLock(tree: Tree, path: string): Promise<LockState> {
   const nodes = parseQueue(await tree.list(path));
   const now = nodes.some(({ until }) => until !== undefined) ? await tree.now() : 0;
-  // A holder and its holds have one sequence number, and count once.
-  const places = new Map(nodes.filter(({ until }) => (until ?? Infinity) > now).map((node) => [node.sequence, node]));
+  const places = nodes
+    .filter(({ until }) => (until ?? Infinity) > now)
+    // A holder and its holds have one sequence number, and count once.
+    .filter((node, index, all) => node.sequence !== all[index - 1]?.sequence);
 
   const discipline = new Discipline<{ node: LockNode }>();
-  const granted = [...places.values()].filter((node) => {
+  const granted = places.filter((node) => {
     const allowed = discipline.blockersOf(node).length === 0;
     discipline.pass({ node });
     return allowed;
   });
   const holders = await Promise.all(
-    granted.map(async ({ name }): Promise<LockHolder[]> => {
+    granted.map(async ({ name }): Promise<LockHolder> => {
       const node = await tree.get(`${path}/${name}`);
-      return node
-        ? [{ since: new Date(node.stat.ctime), fencingToken: node.stat.czxid, ...parseOwner(node.data) }]
-        : [];
+      // One that has left since the listing stays unknown.
+      return node ? { since: new Date(node.stat.ctime), fencingToken: node.stat.czxid, ...parseOwner(node.data) } : {};
     }),
   );
-  return { holders: holders.flat(), waiting: places.size - granted.length };
+  return { holders, waiting: places.length - granted.length };
 }

@@ -1,4 +1,5 @@
 import { lookup } from 'node:dns/promises';
+import { setImmediate } from 'node:timers/promises';
 import { BackendUnavailableError } from '../../errors.js';
 import type { StrategyContext } from '../strategy.js';
 import {
@@ -154,8 +155,10 @@ export class Session {
           () => resolve(false),
         );
       }));
-    this.#closed = true;
     clearTimeout(timer);
+    // We are still inside the driver's callback, where it would put the close off until our caller has moved on.
+    await setImmediate();
+    this.#closed = true;
     clearTimeout(this.#timer);
     if (answered) this.#connection?.close();
     else this.#connection?.drop();
