@@ -72,5 +72,6 @@ it('carries its session through a restart of every server, and deletes what was 
   await expect(holder.ticket.release()).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
   await ensemble.boot();
   expect((await next.hears('held')).token).toBeGreaterThan(holder.token);
+  expect(await backend.inspect(key)).toMatchObject({ holders: [{ fencingToken: next.token }], waiting: 0 });
   expect(backend.logs.join()).not.toContain('expired');
 });

@@ -39,6 +39,28 @@ describe('what is stored', () => {
     }
   });
 
+  it.each(['nothing', 'an earlier request goes', 'a later request comes and goes'])(
+    'takes the czxid for the token when %s between its create and its listing',
+    async (between) => {
+      const [backend, key] = [await open(), newKey()];
+      const path = `/locks/${key}`;
+      await admin.ensure(path); // Not a container, so that it stays.
+      await (await take(backend, key)).release();
+      const other = `${path}/other-lock-0000000000`;
+      if (between.includes('earlier')) await admin.create(other, '');
+      spyOn('list', function (original, ...args) {
+        if (between.includes('later')) this.create(other, '', 0);
+        if (between !== 'nothing') this.delete(other);
+        original(...args);
+      });
+      const holder = await hold(backend, key);
+      const node = `${path}/${(await admin.list(path))[0]}`;
+      expect(holder.token).toBe((await admin.get(node))!.stat.czxid);
+      await admin.delete(node);
+      await holder.hears('lost');
+    },
+  );
+
   it('marks shared and limited requests', async () => {
     const [backend, key] = [await open(), newKey()];
     await hold(backend, key, { kind: 'shared' });
@@ -146,7 +168,10 @@ describe('waiting', () => {
       const [[a, b], key] = [await openMany(2), newKey()];
       const holder = await hold(a!, key);
       const backend = where === 'the same process' ? a! : b!;
-      const [first, second] = [await wait(backend, key), await wait(backend, key)];
+      const [first, second] = [
+        await wait(backend, key, { kind: 'shared' }),
+        await wait(backend, key, { kind: 'shared' }),
+      ];
       const name = (await admin.list(`/locks/${key}`)).find((name) => name.endsWith('2'));
       await admin.delete(`/locks/${key}/${name}`);
       await holder.release();
@@ -200,9 +225,9 @@ describe('cost', () => {
       spyOn(method, (original: any, ...args) => (requests.push(method), original(...args)));
     }
     const granted = take(backend, key);
-    expect(requests).toEqual(['create', 'get', 'list']);
+    expect(requests).toEqual(['create', 'list']);
     await granted;
-    expect(requests).toHaveLength(3);
+    expect(requests).toHaveLength(2);
   });
 
   it('reads a few names and makes a few requests for each of many waiters in two processes', async () => {

@@ -5,6 +5,7 @@ import { type Driver, loadDriver } from './connection.js';
 import { Holds } from './holds.js';
 import { inspectLock } from './inspect.js';
 import { LockQueue, type QueueContext } from './lock-queue.js';
+import { LoneNodes } from './lone-nodes.js';
 import { describeOwner, encode, requestStem } from './names.js';
 import type { Settings } from './options.js';
 import { Session } from './session.js';
@@ -47,7 +48,7 @@ export class ZooKeeperBackend implements Backend {
       holds: new Holds(this.#tree, logger),
       owner: describeOwner(),
       signature: `_c_${this.#uuidStart}`,
-      nextSequences: new Map(),
+      loneNodes: new LoneNodes(),
       emptied: (queue) => this.#queues.delete(queue.path),
     };
   }

@@ -30,6 +30,8 @@ const CREATOR_ONLY = [{ perm: 31, scheme: 'auth', auth: '' }];
 
 export interface Stat {
   readonly czxid: number;
+  readonly pzxid: number;
+  readonly cversion: number;
   readonly ctime: Date;
   readonly mtime: Date;
   readonly version: number;

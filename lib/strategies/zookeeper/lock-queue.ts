@@ -1,26 +1,18 @@
 import { posix } from 'node:path';
 import type { BackendUnavailableError } from '../../errors.js';
 import { type Connection, CONTAINER, EPHEMERAL_SEQUENTIAL, NO_NODE, NODE_EXISTS, OK } from './connection.js';
-import type { Holds } from './holds.js';
 import { type LockNode, nodeName, parseNode } from './names.js';
-import type { Session } from './session.js';
 import type { TicketQueue, ZooKeeperTicket } from './ticket.js';
 import type { Tree } from './tree.js';
-import { type Membership, Turns } from './turns.js';
-
-const RECENT_KEYS = 1000;
+import { type Membership, Turns, type TurnsContext } from './turns.js';
 
 /** What all the queues of one backend share. */
-export interface QueueContext {
-  readonly session: Session;
+export interface QueueContext extends TurnsContext {
   readonly tree: Tree;
-  readonly holds: Holds;
   /** The data of our nodes. */
   readonly owner: string;
   /** How the name of each of our request nodes begins. */
   readonly signature: string;
-  /** By path, for recent keys: the sequence number that comes next if no one else asks. Only ever a guess. */
-  readonly nextSequences: Map<string, number>;
   emptied(queue: LockQueue): void;
 }
 
@@ -43,7 +35,7 @@ export class LockQueue implements TicketQueue, Membership {
     readonly path: string,
     private readonly context: QueueContext,
   ) {
-    this.#turns = new Turns(this, context.session, context.holds);
+    this.#turns = new Turns(this, context);
   }
 
   get connection(): Connection | undefined {
@@ -184,9 +176,8 @@ export class LockQueue implements TicketQueue, Membership {
     for (const ticket of due) this.#create(connection, ticket);
     if (!first) return;
     // With no rival, all that a grant needs comes in this one round trip. The first node of a path needs no listing.
-    const guess = pathMissing ? 0 : this.context.nextSequences.get(this.path);
-    if (guess !== undefined) this.#turns.watch(connection, nodeName(due[0]!.stem, guess));
-    if (!pathMissing) this.#turns.list(connection);
+    if (pathMissing) this.#turns.watch(connection, nodeName(due[0]!.stem, 0));
+    else this.#turns.list(connection, due[0]);
   }
 
   #createPath(connection: Connection): void {
@@ -248,11 +239,7 @@ export class LockQueue implements TicketQueue, Membership {
     ticket.leaving = true;
     if (!ticket.node) return;
     this.#turns.leave(ticket, ticket.node);
-    if (--this.#placed > 0) return;
-    this.#turns.reset();
-    const { nextSequences } = this.context;
-    if (nextSequences.size >= RECENT_KEYS) nextSequences.clear();
-    nextSequences.set(this.path, ticket.node.sequence + 1);
+    if (--this.#placed === 0) this.#turns.reset();
   }
 
   /** If there is no connection or no node yet, this is called again once there is. */

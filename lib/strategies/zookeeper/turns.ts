@@ -1,13 +1,17 @@
 import type { BackendUnavailableError } from '../../errors.js';
-import { type Connection, NO_NODE, OK } from './connection.js';
+import { type Connection, NO_NODE, OK, type Stat } from './connection.js';
 import type { Holds } from './holds.js';
 import { Line, type Place, type Survey } from './line.js';
+import type { LoneNodes } from './lone-nodes.js';
 import { type LockNode, parseQueue } from './names.js';
 import type { Session } from './session.js';
 import type { ZooKeeperTicket } from './ticket.js';
 
 /** Asking after one node costs about as much as listing this many. */
 const NAMES_PER_REQUEST = 32;
+
+/** A lock that is released within so many milliseconds may never need a watch. */
+const WATCH_DELAY = 50;
 
 /** What `Turns` needs of the queue that it serves. */
 export interface Membership {
@@ -19,6 +23,12 @@ export interface Membership {
   ticketOf(node: LockNode): ZooKeeperTicket | undefined;
   vanished(ticket: ZooKeeperTicket): void;
   refused(error: BackendUnavailableError): void;
+}
+
+export interface TurnsContext {
+  readonly session: Session;
+  readonly holds: Holds;
+  readonly loneNodes: LoneNodes;
 }
 
 type OwnPlace = Place<ZooKeeperTicket>;
@@ -44,11 +54,11 @@ export class Turns {
   #version = -1;
   #scheduled = false;
   #holdTimer: NodeJS.Timeout | undefined;
+  #watchTimer: NodeJS.Timeout | undefined;
 
   constructor(
     private readonly queue: Membership,
-    private readonly session: Session,
-    private readonly holds: Holds,
+    private readonly context: TurnsContext,
   ) {}
 
   join(ticket: ZooKeeperTicket, node: LockNode): void {
@@ -60,7 +70,7 @@ export class Turns {
 
   /** Our next waiter needn't wait for the node's deletion: until then it only keeps other processes out. */
   leave(ticket: ZooKeeperTicket, node: LockNode): void {
-    this.#waiting.delete(ticket);
+    this.#stopWaiting(ticket);
     this.#line.remove(node.name);
     this.schedule();
   }
@@ -70,6 +80,7 @@ export class Turns {
     this.#line.clear();
     this.#unanswered = [];
     clearTimeout(this.#holdTimer);
+    clearTimeout(this.#watchTimer);
   }
 
   /** Has the queue listed again before the next grant. */
@@ -88,8 +99,8 @@ export class Turns {
   }
 
   /**
-   * Watches the node of that name, if there is one, and reads the token of one that is ours. Our own is watched from just
-   * before its grant, so that a holder hears at once if someone deletes it.
+   * Watches the node of that name, if there is one, and reads the token of one that is ours. Our own is watched from about
+   * the time of its grant, so that a holder hears at once if someone deletes it.
    */
   watch(connection: Connection, name: string): void {
     this.#reading++;
@@ -107,11 +118,13 @@ export class Turns {
     if (!place) return;
     place.watched = false;
     if (deleted) this.#gone(place);
-    else if (place.ticket && this.session.connection) this.watch(this.session.connection, place.node.name);
+    else if (place.ticket && this.context.session.connection)
+      this.watch(this.context.session.connection, place.node.name);
     this.schedule();
   }
 
-  list(connection: Connection): void {
+  /** `created` is a ticket whose create was the request just before this one. */
+  list(connection: Connection, created?: ZooKeeperTicket): void {
     this.#reading++;
     connection.list(this.queue.path, (code, names, stat) => {
       if (!this.#answered(code)) return;
@@ -121,6 +134,7 @@ export class Turns {
       this.#version = code === OK ? stat.version : -1;
       this.#doubt = false;
       this.#justListed = true;
+      if (created?.node && nodes[0]?.name === created.node.name && names.length === 1) this.#alone(created, stat);
     });
   }
 
@@ -173,9 +187,30 @@ export class Turns {
   }
 
   #grant(ticket: ZooKeeperTicket): void {
-    if (!this.#waiting.delete(ticket)) return;
+    if (!this.#waiting.has(ticket)) return;
+    this.#stopWaiting(ticket);
     ticket.state = 'granted';
-    this.session.extend(ticket);
+    this.context.session.extend(ticket);
+  }
+
+  #alone(ticket: ZooKeeperTicket, stat: Stat): void {
+    const node = ticket.node!;
+    const token = this.context.loneNodes.tokenOf(this.queue.path, node, stat);
+    if (token === undefined) return;
+    ticket.token = token;
+    this.#watchTimer = setTimeout(() => {
+      const { connection } = this.context.session;
+      if (connection && this.#line.get(node.name)) this.watch(connection, node.name);
+    }, WATCH_DELAY);
+    this.#grant(ticket);
+  }
+
+  #stopWaiting(ticket: ZooKeeperTicket): void {
+    this.#waiting.delete(ticket);
+    // A key that is never free and never busy, as under a flow of readers, mustn't collect them.
+    if (this.#unanswered.length > 2 * this.#waiting.size) {
+      this.#unanswered = this.#unanswered.filter((other) => this.#waiting.has(other));
+    }
   }
 
   #answerBusy(upTo: number): void {
@@ -213,7 +248,7 @@ export class Turns {
   /** A hold that is over is deleted, and its watch then tells us so. */
   #checkHold(connection: Connection, place: OwnPlace): void {
     this.#reading++;
-    void this.holds
+    void this.context.holds
       .remaining(this.#pathOf(place), place.node.until!)
       .then(
         (left) => void (place.lasts = performance.now() + left),
@@ -236,7 +271,7 @@ export class Turns {
     this.#reading--;
     this.schedule();
     if (code === OK || code === NO_NODE) return true;
-    this.queue.refused(this.session.refusal(code, this.queue.path));
+    this.queue.refused(this.context.session.refusal(code, this.queue.path));
     return false;
   }
 
