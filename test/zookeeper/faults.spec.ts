@@ -1,11 +1,13 @@
 import { spawn } from 'node:child_process';
 import { readdirSync, readlinkSync } from 'node:fs';
 import { beforeAll, describe, expect, it } from '@jest/globals';
+import fc from 'fast-check';
+import type { Backend } from '../../lib/strategies/strategy.js';
 import { freePort } from '../support/ports.js';
 import { Program } from '../support/program.js';
-import { block, until } from '../support/time.js';
+import { block, sleep, until } from '../support/time.js';
 import { jars, QUICK_START, ZooKeeperServer } from '../support/zookeeper-server.js';
-import { connect, connectByProxy, hold, newKey, operator, Request, spyOn, wait } from './support.js';
+import { connect, connectByProxy, hold, newKey, operator, Request, spyOn, take, wait } from './support.js';
 
 let server: ZooKeeperServer;
 let admin: Awaited<ReturnType<typeof operator>>;
@@ -271,4 +273,44 @@ it('starts a path afresh when its sequence numbers have run out, and lets nobody
   expect(third.heard).not.toContain('held');
   await second.release();
   expect((await third.hears('held')).token).toBeGreaterThan(second.token);
+});
+
+it('admits no rivals together, strands nobody and leaves nothing, with connections dropped at random requests', async () => {
+  const options = { connect: `${server.connect}/random`, sessionTimeout: 15_000 };
+  const backends = [await connect(options), await connect(options), await connect(options)];
+  const dice = fc.sample(fc.noBias(fc.nat(59)), { seed: 7, numRuns: 5003 });
+  let [rolls, drops] = [0, 0];
+  const roll = () => dice[rolls++ % dice.length]!;
+  for (const method of ['create', 'list', 'get', 'delete'] as const) {
+    spyOn(method, function (original: any, ...args) {
+      original(...args);
+      if (roll() === 0 && ++drops) this.drop();
+    });
+  }
+
+  const kinds = [{ kind: 'exclusive' }, { kind: 'shared' }, { kind: 'limited', limit: 2 }] as const;
+  const inside: string[] = [];
+  let keptUntil = 0;
+  const work = async (backend: Backend) => {
+    for (let turn = 0; turn < 30; turn++) {
+      const request = kinds[roll() % 3]!;
+      if (roll() < 15) await new Request(backend, 'key', request).release();
+      const ticket = await take(backend, 'key', request);
+      inside.push(request.kind);
+      expect(inside.join()).toMatch(/^(exclusive|limited(,limited)?|shared(,shared)*)$/);
+      expect(performance.now()).toBeGreaterThan(keptUntil);
+      const start = performance.now();
+      if (request.kind !== 'exclusive' || roll() > 15) await sleep(1);
+      else
+        await ticket.keep(20).then(
+          () => (keptUntil = start + 20),
+          () => {},
+        );
+      inside.pop();
+      await until(() => ticket.release().then(() => true));
+    }
+  };
+  await Promise.all(backends.flatMap((backend) => [1, 2, 3, 4].map(() => work(backend))));
+  expect(drops).toBeGreaterThan(20);
+  await until(async () => (await admin.list('/random/locks')).length === 0);
 });

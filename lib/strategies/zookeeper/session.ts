@@ -54,7 +54,9 @@ export class Session {
   #lease: Lease | undefined;
   #id: SessionId | undefined;
   #granted: number | undefined;
-  #addresses: Address[] = [];
+  /** The servers' addresses in random order, and those of them that are left to try in this round. */
+  #known: Address[] = [];
+  #untried: Address[] = [];
   #failedRounds = 0;
   #cause = 'no answer';
   #proving = false;
@@ -176,13 +178,14 @@ export class Session {
         ),
       ),
     );
-    this.#addresses = found.flat().sort((a, b) => a.rank - b.rank);
+    if (found.flat().length > 0) this.#known = found.flat().sort((a, b) => a.rank - b.rank);
+    this.#untried = [...this.#known];
     this.#dialNext();
   }
 
   #dialNext(): void {
     if (this.#closed) return;
-    const address = this.#addresses.pop();
+    const address = this.#untried.shift();
     if (address) return this.#dial(address);
     if (!this.outage && this.#granted) this.logger.warn(`${this.unavailable().message} Trying again.`);
     this.#timer = setTimeout(() => void this.#beginRound(), this.backOff(++this.#failedRounds));
@@ -276,7 +279,8 @@ export class Session {
 
   #ended(address: Address, how: Ending): void {
     if (this.#closed) return;
-    const wasReady = this.#lease !== undefined;
+    // The first round needs no name server, and tries the other servers before the one that has just failed.
+    if (this.#lease) this.#untried = [...this.#known.filter((other) => other !== address), address];
     this.#connection = this.#lease = undefined;
     clearTimeout(this.#timer);
     this.#cause = `${address.host}:${address.port} ${how === 'refused' ? 'refused the login' : 'does not answer'}`;
@@ -287,11 +291,11 @@ export class Session {
     }
     if (how === 'expired' && this.#id) {
       this.#id = undefined;
-      this.#addresses.push(address);
+      this.#untried.unshift(address);
       this.logger.warn('The ZooKeeper session has expired, and its locks with it. Opening a new one.');
       this.listener.expired();
     }
     // A timer, so that a server which fails at once can't keep the event loop to itself.
-    this.#timer = setTimeout(() => (wasReady ? void this.#beginRound() : this.#dialNext()), Math.random() * 10);
+    this.#timer = setTimeout(() => this.#dialNext(), Math.random() * 10);
   }
 }

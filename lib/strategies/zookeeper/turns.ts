@@ -52,6 +52,8 @@ export class Turns {
   #justListed = false;
   /** Of the lock's own node at the last listing. Every hold raises it. */
   #version = -1;
+  /** Our first blocked waiter, once its watches are set. Until they fire, who comes and goes behind it changes nothing. */
+  #settled: LockNode | undefined;
   #scheduled = false;
   #holdTimer: NodeJS.Timeout | undefined;
   #watchTimer: NodeJS.Timeout | undefined;
@@ -65,14 +67,15 @@ export class Turns {
     this.#line.append(node, ticket);
     this.#waiting.add(ticket);
     this.#unanswered.push(ticket);
-    this.schedule();
+    if (this.#settled && node.limit <= this.#settled.limit) this.#answerBusy(Infinity);
+    else this.schedule();
   }
 
   /** Our next waiter needn't wait for the node's deletion: until then it only keeps other processes out. */
   leave(ticket: ZooKeeperTicket, node: LockNode): void {
     this.#stopWaiting(ticket);
     this.#line.remove(node.name);
-    this.schedule();
+    if (!this.#settled || node.sequence <= this.#settled.sequence) this.schedule();
   }
 
   /** With no node of ours in it, the lock's path may be removed, and its sequence numbers start again. */
@@ -144,6 +147,7 @@ export class Turns {
     this.#scheduled = true;
     queueMicrotask(() => {
       this.#scheduled = false;
+      this.#settled = undefined;
       const { connection } = this.queue;
       if (connection && this.#reading === 0 && this.#waiting.size > 0) this.#decide(connection);
       this.#justListed = false;
@@ -175,6 +179,7 @@ export class Turns {
     else if (this.#justListed && unchecked.length === 0) this.#answerBusy(completeTo);
     if (!this.#waiting.has(blocked!.ticket!)) return this.schedule();
 
+    if (unwatched.length + holds.length === 0 && survey.passed.at(-1) === blocked) this.#settled = blocked!.node;
     for (const place of unwatched) this.watch(connection, place.node.name);
     for (const place of unchecked) this.#checkHold(connection, place);
     // Behind our own nodes alone, so get ready to take over with no round trip.
