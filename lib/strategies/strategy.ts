@@ -39,8 +39,8 @@ export interface Backend {
    */
   request(request: LockRequest, observer: TicketObserver): Ticket;
   inspect(key: string): Promise<LockState>;
-  /** Resolves if the server could grant a lock right now. */
-  ping(): Promise<void>;
+  /** Resolves if the server could grant a lock right now: on `key`, where that makes a difference. */
+  ping(key?: string): Promise<void>;
   /**
    * Replaces a worker slot's record in one atomic step. `change` gets the stored record and the server's clock (Unix
    * milliseconds), and returns the new record, or `undefined` to leave it. After a conflict `change` is called again;

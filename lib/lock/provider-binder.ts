@@ -1,0 +1,32 @@
+import { Injectable, type OnModuleInit } from '@nestjs/common';
+import { DiscoveryService } from '@nestjs/core';
+import { bind, interceptorOf, needsBinding } from './binding.js';
+import { LockInterceptor } from './lock.interceptor.js';
+
+/** Binds `useValue` and `useFactory` providers, into which Nest injects no properties. */
+@Injectable()
+export class ProviderBinder implements OnModuleInit {
+  constructor(
+    private readonly discovery: DiscoveryService,
+    private readonly interceptor: LockInterceptor,
+  ) {
+    this.onModuleInit();
+    // Factories that have yet to run, for every request perhaps, bind what they make.
+    for (const provider of discovery.getProviders()) {
+      if (!provider.isFactory) continue;
+      const factory = provider.metatype as (...args: unknown[]) => unknown;
+      provider.metatype = async (...args: unknown[]) => this.adopt(await factory(...args));
+    }
+  }
+
+  /** Runs again at this point for the factories that were under way when the binder was made. */
+  onModuleInit(): void {
+    for (const provider of this.discovery.getProviders()) this.adopt(provider.instance);
+  }
+
+  /** A value that two applications share stays with the first, until that one closes. */
+  private adopt(instance: unknown): unknown {
+    if (needsBinding(instance) && (interceptorOf(instance)?.closed ?? true)) bind(instance, this.interceptor);
+    return instance;
+  }
+}

@@ -1,0 +1,33 @@
+import { Catch, type ArgumentsHost } from '@nestjs/common';
+import { BaseExceptionFilter } from '@nestjs/core';
+import { from, mergeMap, throwError } from 'rxjs';
+import {
+  BackendUnavailableError,
+  ClockMovedBackwardsError,
+  LockLostError,
+  LockTimeoutError,
+  ShuttingDownError,
+  WorkerIdUnavailableError,
+} from '../errors.js';
+import { remoteError } from './remote-errors.js';
+
+/** Answers for errors from guards and middleware, which run before any interceptor. */
+@Catch(
+  LockTimeoutError,
+  LockLostError,
+  BackendUnavailableError,
+  ShuttingDownError,
+  WorkerIdUnavailableError,
+  ClockMovedBackwardsError,
+)
+export class RemoteErrorsFilter extends BaseExceptionFilter {
+  override catch(error: unknown, host: ArgumentsHost): unknown {
+    const transport = host.getType();
+    const remote = remoteError(error, transport);
+    if (transport === 'http') return remote.then((exception) => super.catch(exception, host));
+    if (transport !== 'rpc') return remote;
+    return from(remote).pipe(
+      mergeMap((exception) => throwError(() => (exception as { getError(): unknown }).getError())),
+    );
+  }
+}
