@@ -1,0 +1,2 @@
+export type { RedisAddress, RedisClient } from './strategies/redis/endpoint.js';
+export { redis, type RedisStrategyOptions } from './strategies/redis/redis.strategy.js';

@@ -1,0 +1,100 @@
+import type { Redis, RedisOptions } from 'ioredis';
+import { BackendUnavailableError } from '../../errors.js';
+
+/** How long a server may stay silent before its connection is given up for a new one. */
+const SILENCE = 3000;
+
+/** A delay that grows to half a second, with jitter so that a fleet doesn't return all at once. */
+export const reconnectDelay = (attempt: number): number => Math.min(attempt * 50, 400) + Math.random() * 100;
+
+/**
+ * These override the user's. By default ioredis queues and resends commands, so a request could land after its caller
+ * has left. Here a command is written once or fails at once, and the caller decides what to repeat.
+ */
+const SAFE_OPTIONS = {
+  enableOfflineQueue: false,
+  autoResendUnfulfilledCommands: false,
+  autoResubscribe: false,
+  maxRetriesPerRequest: 0,
+  commandTimeout: undefined,
+  socketTimeout: SILENCE,
+  connectTimeout: SILENCE,
+  disconnectTimeout: 100,
+  retryStrategy: reconnectDelay,
+  reconnectOnError: null,
+  sentinelRetryStrategy: reconnectDelay,
+  sentinelCommandTimeout: 1000,
+  failoverDetector: true,
+  role: 'master',
+  lazyConnect: false,
+  enableReadyCheck: false,
+  enableAutoPipelining: false,
+  keyPrefix: '',
+  stringNumbers: false,
+  replyMapping: 'legacy',
+  readOnly: false,
+  monitor: false,
+};
+
+/** One connection of our own to the server of `template`. It reconnects until it is closed. */
+export class Connection {
+  readonly client: Redis;
+  /** Whether it is logged in, on the right database, and prepared. */
+  up = false;
+  /** Why it is down, once that is known. */
+  problem: BackendUnavailableError | undefined;
+  #closed = false;
+
+  constructor(template: Redis, prepare: (client: Redis) => Promise<unknown>, onChange: () => void) {
+    const client = (this.client = template.duplicate(SAFE_OPTIONS as object));
+    const setUp = (up: boolean): void => {
+      if (this.up === up || this.#closed) return;
+      this.up = up;
+      this.problem = undefined;
+      onChange();
+    };
+    client.on('error', (error) => (this.problem = this.unavailable(error)));
+    client.on('close', () => setUp(false));
+    client.on('ready', async () => {
+      try {
+        // If ioredis fails to select the database it carries on in database 0, where our locks would exclude nobody.
+        if (client.options.db) await client.select(client.options.db);
+        await prepare(client);
+        setUp(client.status === 'ready');
+      } catch (error) {
+        if (client.status !== 'ready') return;
+        this.problem = this.unavailable(error);
+        this.reconnect();
+      }
+    });
+  }
+
+  /** The error for a request that `cause` has failed. ioredis's own errors carry command arguments, passwords among them. */
+  unavailable(cause?: unknown): BackendUnavailableError {
+    return unavailable(addressOf(this.client.options), cause);
+  }
+
+  reconnect(): void {
+    if (!this.#closed) this.client.disconnect(true);
+  }
+
+  close(): void {
+    this.#closed = true;
+    this.up = false;
+    this.client.disconnect();
+  }
+}
+
+export function unavailable(address: string, cause: unknown): BackendUnavailableError {
+  const { message, code, name } = (cause ?? {}) as Partial<NodeJS.ErrnoException>;
+  const reason = name === 'MaxRetriesPerRequestError' ? 'the connection was lost' : message || code || 'no answer';
+  // A server that doesn't know a login command repeats its arguments.
+  return new BackendUnavailableError(
+    `Redis at ${address} is unavailable: ${reason.replace(/, with args beginning.*|\.$/s, '')}.`,
+  );
+}
+
+function addressOf({ sentinels, name, path, host, port }: RedisOptions): string {
+  if (!sentinels) return path ?? `${host}:${port}`;
+  return `${sentinels.map((sentinel) => `${sentinel.host}:${sentinel.port}`).join(', ')} (Sentinels of ${name})`;
+}

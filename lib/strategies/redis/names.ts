@@ -1,0 +1,46 @@
+import { invalid } from '../../option-checks.js';
+
+/** A hash tag: the text between the first `{` and the next `}`, which alone decides a key's Cluster slot. */
+const HASH_TAG = /^[^{]*\{[^}]+\}/;
+
+const HELPERS = ['queue', 'seen', 'shares', 'tokens'];
+
+/** The names of all that an application stores in Redis. They are a released format. */
+export class Names {
+  /** What a helper key has before and after its lock's name. Either way it shares that lock's slot. */
+  readonly around: readonly [string, string];
+  readonly counter: string;
+  readonly workers: string;
+  readonly #base: string;
+  readonly #locks: string;
+
+  /** `prefix` moves only the locks: worker slots follow the namespace, or changing it would repeat ids. */
+  constructor(keyPrefix: string, namespace: string | undefined, prefix: string | undefined) {
+    this.#base = keyPrefix + (namespace === undefined ? '' : `${namespace}:`);
+    this.#locks = prefix === undefined ? `${this.#base}lock:` : keyPrefix + prefix;
+    const tagged = HASH_TAG.test(this.#locks);
+    if (!tagged && /[{}]/.test(this.#locks))
+      throw invalid('The prefix of Redis keys', this.#locks, 'free of braces, or hold a whole hash tag such as {app}');
+    this.around = tagged ? ['', '{}:'] : ['{', '}:'];
+    this.counter = this.counterTagged('fence');
+    this.workers = `${this.#base}{snowflake}:workers`;
+  }
+
+  /** Lone surrogates are encoded too, since UTF-8 would turn them all into one character. */
+  lock(key: string): string {
+    return this.#locks + key.replace(/[%{}\p{Surrogate}]/gu, escape);
+  }
+
+  helpers(lock: string): string[] {
+    return HELPERS.map((helper) => this.around[0] + lock + this.around[1] + helper);
+  }
+
+  counterTagged(tag: string): string {
+    return `${this.#base}{${tag}}:token`;
+  }
+}
+
+function escape(character: string): string {
+  const hex = character.charCodeAt(0).toString(16).toUpperCase();
+  return hex.length === 2 ? `%${hex}` : `%u${hex}`;
+}
