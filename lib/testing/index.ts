@@ -1,0 +1,1 @@
+export { strategyContract, type ContractCase } from './strategy-contract.js';

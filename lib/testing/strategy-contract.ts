@@ -1,0 +1,29 @@
+import type { Strategy } from '../strategies/strategy.js';
+import { CASES } from './contract-cases.js';
+import { Stage } from './contract-stage.js';
+
+/** One case of the contract suite. `run` rejects if the strategy breaks the contract. */
+export interface ContractCase {
+  readonly name: string;
+  run(): Promise<void>;
+}
+
+/**
+ * The behaviour that every strategy must show, for any test runner:
+ * `for (const { name, run } of strategyContract(() => myStrategy())) test(name, run)`.
+ * A case for something that the strategy doesn't offer checks that it is refused.
+ * Pass `fair: false` for a strategy that grants in best-effort order.
+ */
+export function strategyContract(strategy: () => Strategy | Promise<Strategy>, { fair = true } = {}): ContractCase[] {
+  return Object.entries(CASES).map(([name, check]) => ({
+    name,
+    async run() {
+      const stage = new Stage(await strategy(), fair);
+      try {
+        await check(stage, await stage.app(), await stage.app());
+      } finally {
+        await stage.close();
+      }
+    },
+  }));
+}

@@ -1,0 +1,36 @@
+import { fork } from 'node:child_process';
+import { once } from 'node:events';
+import { mkdtempSync, rmSync, writeFileSync } from 'node:fs';
+import { tmpdir } from 'node:os';
+import { join } from 'node:path';
+import { strategyFromEnvironment } from '../strategy.js';
+import type { Rush } from './seller.js';
+
+const STOCK = 50;
+const BUYERS = 150;
+
+const { name } = strategyFromEnvironment();
+const sellers = Array.from({ length: name === 'memory' ? 1 : 3 }, () => fork(new URL('seller.js', import.meta.url)));
+// A seller that fails has printed why.
+for (const seller of sellers) seller.on('exit', (code) => code !== 0 && process.exit(1));
+const answers = (): Promise<string[][]> =>
+  Promise.all(sellers.map(async (seller) => (await once(seller, 'message'))[0]));
+
+const folder = mkdtempSync(join(tmpdir(), 'flash-sale-'));
+process.on('exit', () => rmSync(folder, { recursive: true }));
+
+await answers();
+console.log(
+  `${BUYERS} buyers rush for ${STOCK} items, in ${sellers.length === 1 ? 'one process' : `${sellers.length} processes`} on ${name}.`,
+);
+for (const locked of [false, true]) {
+  const product = { sku: 'sneaker', file: join(folder, 'sneaker') };
+  writeFileSync(product.file, String(STOCK));
+  for (const seller of sellers) seller.send({ product, buyers: BUYERS / sellers.length, locked } satisfies Rush);
+  const ids = (await answers()).flat();
+  console.log(
+    `\n${locked ? 'With @WithLock' : 'Without the lock'}: sold ${ids.length} of ${STOCK}, with ${new Set(ids).size} distinct order ids`,
+  );
+  console.log(`  ${ids.slice(0, 3).join(', ')}, ...`);
+}
+for (const seller of sellers) seller.disconnect();
