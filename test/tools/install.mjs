@@ -10,6 +10,9 @@ if (!existsSync('node_modules')) run('npm ci --include=dev --ignore-scripts --no
 
 const servers = process.argv.includes('--servers');
 if (servers) {
+  // The libraries that we share locks with, and race against. They use the project's own ioredis.
+  if (!existsSync('bench/node_modules')) run('npm ci --prefix bench --omit=peer --ignore-scripts --no-audit --no-fund');
+
   const missing = Object.entries({
     'redis-server': onPath('redis-server'),
     zookeeper: existsSync('/usr/share/java/zookeeper.jar'),
