@@ -1,7 +1,6 @@
 import { describe, expect, it } from '@jest/globals';
 import fc from 'fast-check';
-import { snowflakePresets } from 'nestjs-distributed';
-import { InvalidIdError, InvalidOptionsError } from '../../lib/errors.js';
+import { InvalidIdError, InvalidOptionsError, snowflakePresets } from 'nestjs-distributed';
 import { Layout } from '../../lib/snowflake/layout.js';
 import { predictableIds } from '../../lib/snowflake/predictable-ids.js';
 import { snowflakeSettings } from '../../lib/snowflake/snowflake.options.js';
