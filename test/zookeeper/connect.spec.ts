@@ -107,8 +107,8 @@ describe('start-up', () => {
       expect(attempts[index + 1]! - attempts[index]!).toBeGreaterThan(least - 2);
     }
 
-    const { session } = await operator({ connect: server.connect, retry });
-    const pauses = Array.from({ length: 50 }, () => session.backOff(2000));
+    const { client } = await operator({ connect: server.connect, retry });
+    const pauses = Array.from({ length: 50 }, () => client.backOff(2000));
     expect(pauses.every((pause) => pause >= 200 && pause <= 400)).toBe(true);
     expect(new Set(pauses).size).toBeGreaterThan(40);
   });

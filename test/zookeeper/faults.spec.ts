@@ -191,7 +191,7 @@ describe('an outage', () => {
     proxy.heal();
     // Had the driver been left to close, it would have sent the request that ends the session, and waited.
     await until(async () => !(await connected()));
-    await admin.session.ping();
+    await admin.client.ping();
     expect(await nodes(key)).toHaveLength(1);
     await expect(backend.ping()).rejects.toMatchObject(unavailable);
   });
@@ -216,7 +216,7 @@ describe('the session', () => {
     proxy.hold('replies');
     holder.ticket.renew();
     const asked = performance.now();
-    await admin.session.ping();
+    await admin.client.ping();
     proxy.heal();
     await until(() => holder.heard.length === 3);
     expect(holder.since).toBeLessThanOrEqual(asked);

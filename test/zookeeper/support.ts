@@ -112,7 +112,7 @@ export async function operator(options: ZooKeeperOptions) {
   );
   onCleanup(() => session.close());
   await until(() => session.connection);
-  return Object.assign(new Tree(session, '/operator', false), { session });
+  return Object.assign(new Tree(session, '/operator', false), { client: session });
 }
 
 /** Sees each request of that kind that any backend of this process makes. */
