@@ -15,14 +15,14 @@ export interface LockDefaults {
   reentrant?: boolean;
 }
 
-/** The options of one lock. */
-export interface LockOptions extends LockDefaults {
+/** The options of one lock. Those that may skip a call are a `LockOptions<'skip'>`, since they change its result's type. */
+export interface LockOptions<Busy extends 'throw' | 'skip' = 'throw'> extends LockDefaults {
   /** Cancels the waiting: the call rejects with the signal's reason. */
   signal?: AbortSignal;
   /** Keeps the key taken for this long from the grant, whatever becomes of its holder. Exclusive locks only. */
   holdAtLeast?: Duration;
   /** `'skip'` tries once, and resolves to `undefined` if the lock is taken. */
-  onBusy?: 'throw' | 'skip';
+  onBusy?: Busy;
   /** Holds the key together with other shared holders. */
   shared?: boolean;
   /** Lets up to this many hold the key at once. */

@@ -20,13 +20,13 @@ export class LockService {
   }
 
   /** Runs `handler` under the lock. If the lock was lost meanwhile, it rejects with `LockLostError`. */
+  withLock<T>(key: LockKey, handler: (lock: Lock) => T, options?: LockOptions): Promise<Awaited<T>>;
   withLock<T>(
     key: LockKey,
     handler: (lock: Lock) => T,
-    options?: LockOptions & { onBusy?: 'throw' },
-  ): Promise<Awaited<T>>;
-  withLock<T>(key: LockKey, handler: (lock: Lock) => T, options: LockOptions): Promise<Awaited<T> | undefined>;
-  async withLock(key: LockKey, handler: (lock: Lock) => unknown, options?: LockOptions): Promise<unknown> {
+    options: LockOptions<'throw' | 'skip'>,
+  ): Promise<Awaited<T> | undefined>;
+  async withLock(key: LockKey, handler: (lock: Lock) => unknown, options?: unknown): Promise<unknown> {
     if (typeof handler !== 'function') throw invalid("withLock's second argument", handler, 'the function to run');
     return await this.locker.run(key, this.locker.settings(checkLockOptions("withLock's options", options)), handler);
   }

@@ -29,7 +29,7 @@ type Fit<Method, Busy> = Method extends AsyncMethod
  */
 export function WithLock<This, Method, Busy extends 'throw' | 'skip' = 'throw'>(
   key: NoInfer<MethodKey<This, Method>>,
-  options?: LockOptions & { onBusy?: Busy },
+  options?: LockOptions<Busy>,
 ): (
   target: This,
   name: string | symbol,
