@@ -4,6 +4,7 @@ import { resolve } from 'node:path';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { NestFactory } from '@nestjs/core';
 import { DistributedModule, memory, SnowflakeService } from 'nestjs-distributed';
+import { median, progress } from './report.js';
 
 export interface IdsRow {
   generator: string;
@@ -30,7 +31,7 @@ const CEILING = 4_096_000;
 const BATCH = 4096 * 16;
 const EPOCH = 1514736000000n;
 
-/** Prints and returns the rates of each way to make an id, in interleaved rounds of one second at the ceiling. */
+/** The rates of each way to make an id, in interleaved rounds of one second at the ceiling. */
 export async function benchIds(rounds = 5): Promise<IdsRow[]> {
   const { Snowflake } = createRequire(resolve('bench/package.json'))('@sapphire/snowflake');
   const sapphire: { generate(): bigint } = new Snowflake(EPOCH);
@@ -65,7 +66,7 @@ export async function benchIds(rounds = 5): Promise<IdsRow[]> {
   try {
     for (const { work } of sides) work(store.subarray(0, CEILING / 4)); // Warms up.
     for (let round = 1; round <= rounds; round++) {
-      console.log(`Ids: round ${round} of ${rounds}`);
+      progress(`Ids: round ${round} of ${rounds}`);
       for (const { work, samples } of sides) {
         await sleep(20); // Lets the reservation be extended.
         samples.push(measure(work, store));
@@ -74,9 +75,7 @@ export async function benchIds(rounds = 5): Promise<IdsRow[]> {
   } finally {
     await app.close();
   }
-  const rows = sides.map(({ name, samples }) => summarise(name, samples));
-  console.table(rows);
-  return rows;
+  return sides.map(({ name, samples }) => summarise(name, samples));
 }
 
 interface Sample {
@@ -104,7 +103,6 @@ function heapUsed(): number {
 }
 
 function summarise(generator: string, samples: Sample[]): IdsRow {
-  const median = (values: number[]): number => values.toSorted((a, b) => a - b)[values.length >> 1]!;
   const rates = samples.map(({ rate }) => Math.round(rate));
   const distinctRates = samples.map(({ rate, duplicates }) => rate * (1 - duplicates / CEILING));
   return {

@@ -1,0 +1,71 @@
+import { Child } from '../test/support/child.js';
+import type { RedisServer } from '../test/support/redis-server.js';
+import type { StrategySpec } from '../test/support/strategy-spec.js';
+import { figure, median, progress } from './report.js';
+
+/** Two renewal rounds at the default ttl of 30 s. */
+const IDLE = 20_000;
+
+const start = (spec: StrategySpec) => Child.start('../../bench/growth.worker', spec, ['--expose-gc']);
+
+/** What waiting and holding cost on Redis while nothing happens. */
+export async function idleCosts(spec: StrategySpec) {
+  const child = await start(spec);
+  progress('100 waiters behind one holder');
+  const waiting = await child.call('waiters', 100, IDLE);
+  progress('10,000 held locks');
+  const holding = await child.call('held', 10_000, IDLE);
+  await child.kill();
+  return {
+    commandsPerSecond: waiting.commands / (IDLE / 1000),
+    commandsPerRound: holding.commands / 2,
+    bytesPerLock: holding.bytes,
+  };
+}
+
+/** The cost of each operation at two sizes, as rows of a table. */
+export async function growth(spec: StrategySpec): Promise<Record<string, string>> {
+  const child = await start(spec);
+  const rows: Record<string, string> = {};
+  async function measure(method: string, sizes: number[], titles: Record<string, string>) {
+    const samples = sizes.map((): Record<string, number>[] => []);
+    await child.call(method, sizes[0]);
+    for (let round = 1; round <= 3; round++) {
+      progress(`Growth on ${spec.kind}, ${method}: round ${round} of 3`);
+      for (const [index, size] of sizes.entries()) samples[index]!.push(await child.call(method, size));
+    }
+    for (const [field, title] of Object.entries(titles)) {
+      const costs = samples.map((each) => figure(median(each.map((sample) => sample[field]!))));
+      rows[`${title}, at ${sizes.map(figure).join(' and ')}`] = `${costs.join(' and ')} µs`;
+    }
+  }
+  await measure('waiters', [1000, 10_000], { join: 'A waiter joins the queue', serve: 'A waiter is served' });
+  await measure('held', [10_000, 100_000], { take: 'One more lock is held', release: 'A held lock is released' });
+  await child.kill();
+  return rows;
+}
+
+/** Runs `work`, and gives the time of the longest command that Redis ran meanwhile, in milliseconds. */
+export async function longestCommand({ admin }: RedisServer, work: () => Promise<unknown>) {
+  await admin.config('SET', 'slowlog-log-slower-than', 300, 'slowlog-max-len', 100_000);
+  await admin.slowlog('RESET');
+  await work();
+  const entries = (await admin.slowlog('GET', -1)) as [number, number, number][];
+  await admin.config('SET', 'slowlog-log-slower-than', -1);
+  await admin.slowlog('RESET');
+  return entries.reduce((longest, [, , micros]) => Math.max(longest, micros), 300) / 1000;
+}
+
+/** What a million distinct keys leave behind. */
+export async function leftovers(spec: StrategySpec, { admin }: RedisServer) {
+  const child = await start(spec);
+  const server = async () =>
+    [await admin.dbsize(), Number(/used_memory:(\d+)/.exec(await admin.info('memory'))![1])] as const;
+  progress('A million distinct keys');
+  await child.call('distinct', 'warm', 50_000);
+  const before = await server();
+  const heap: number = await child.call('distinct', 'key', 1_000_000);
+  const after = await server();
+  await child.kill();
+  return { heapKB: heap / 1024, keys: after[0] - before[0], serverKB: (after[1] - before[1]) / 1024 };
+}

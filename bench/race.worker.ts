@@ -1,0 +1,45 @@
+// One process of one contender. Each has its own, so that none pays for another's async hooks or garbage.
+import { serve } from '../test/fixtures/serve.js';
+import { sleep } from '../test/support/time.js';
+import { clientOf, ourApp, OURS, PEERS } from './contenders.js';
+import { commandsSent } from './traffic.js';
+
+export interface Lap {
+  /** The locks that were taken and released within the time. */
+  locks: number;
+  /** The wait of every call that began within the time, in milliseconds, whether it got the lock or gave up. */
+  waits: number[];
+  gaveUp: number;
+  commands?: number;
+}
+
+serve(async ({ name, fast, spec }) => {
+  const locked = name === OURS ? (await ourApp(spec)).locked : await PEERS[name]!(clientOf(spec), fast);
+  return {
+    /** One caller for each of `keys` takes its lock in a loop for `ms`, and holds it for `hold` ms. */
+    async race(keys: string[], ms: number, hold: number): Promise<Lap> {
+      const lap: Lap = { locks: 0, waits: [], gaveUp: 0 };
+      const before = commandsSent();
+      const end = performance.now() + ms;
+      const caller = async (key: string) => {
+        let askedAt = performance.now();
+        const work = async () => {
+          if (hold === 0) return;
+          lap.waits.push(performance.now() - askedAt);
+          await sleep(hold);
+        };
+        while (askedAt < end) {
+          try {
+            await locked(key, work);
+            if ((askedAt = performance.now()) <= end) lap.locks++;
+          } catch {
+            lap.gaveUp++;
+            lap.waits.push(-askedAt + (askedAt = performance.now()));
+          }
+        }
+      };
+      await Promise.all(keys.map(caller));
+      return { ...lap, commands: spec.kind === 'redis' ? commandsSent() - before : undefined };
+    },
+  };
+});
