@@ -4,7 +4,10 @@ export interface Place<T> {
   behind: Place<T> | undefined;
 }
 
-/** A first-in, first-out queue that can be left from any place in constant time. */
+/**
+ * A first-in, first-out queue that can be left from any place in constant time. It also stands in for a Set whose members
+ * come and go with every call: V8 chains a Set's outgrown tables, which carries their members into the old generation.
+ */
 export class Line<T> {
   size = 0;
   #first: Place<T> | undefined;
@@ -23,7 +26,9 @@ export class Line<T> {
   }
 
   /** Gives up a place, which must still be in this line. */
-  leave({ ahead, behind }: Place<T>): void {
+  leave(place: Place<T>): void {
+    const { ahead, behind } = place;
+    place.ahead = place.behind = undefined;
     if (ahead) ahead.behind = behind;
     else this.#first = behind;
     if (behind) behind.ahead = ahead;

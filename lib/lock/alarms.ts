@@ -6,6 +6,9 @@ export interface Alarm {
   ring(now: number): void;
 }
 
+/** A usual call sets no alarm nearer than this, so it arms the timer once. */
+const LONGEST_SLEEP = 1000;
+
 /** One timer for all of an application's locks, over a binary heap. A timer for each costs more time and memory. */
 export class Alarms {
   #heap: Alarm[] = [];
@@ -38,10 +41,14 @@ export class Alarms {
   }
 
   #arm(dueAt: number): void {
-    clearTimeout(this.#timer);
+    // Node keeps its list of timers of this length if the last one is unreferenced, instead of building it for each call.
+    clearTimeout(this.#timer?.unref());
+    this.#timer = undefined;
     this.#armedFor = dueAt;
-    this.#timer =
-      dueAt === Infinity ? undefined : setTimeout(this.#ring, Math.max(1, Math.ceil(dueAt - performance.now())));
+    if (dueAt === Infinity) return;
+    const now = performance.now();
+    this.#armedFor = Math.min(dueAt, now + LONGEST_SLEEP);
+    this.#timer = setTimeout(this.#ring, Math.min(Math.max(1, Math.ceil(dueAt - now)), LONGEST_SLEEP));
   }
 
   readonly #ring = (): void => {

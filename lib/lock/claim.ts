@@ -1,5 +1,6 @@
 import type { Channel } from 'node:diagnostics_channel';
 import type { BackendUnavailableError } from '../errors.js';
+import type { Line, Place } from '../line.js';
 import type { LockRequest, Ticket, TicketObserver } from '../strategies/strategy.js';
 import type { Alarm } from './alarms.js';
 import { detached } from './call-chain.js';
@@ -22,10 +23,7 @@ export interface ClaimListener {
 }
 
 /** Knows which claims still have business with a server. */
-export interface ClaimRegistry {
-  add(claim: Claim): void;
-  delete(claim: Claim): void;
-}
+export type ClaimRegistry = Pick<Line<Claim>, 'join' | 'leave'>;
 
 /**
  * The life of one lock on one key, with its watchdog:
@@ -48,6 +46,7 @@ export class Claim implements TicketObserver, Alarm {
 
   readonly #ticket: Ticket;
   #listener: ClaimListener | undefined;
+  #place: Place<Claim> | undefined;
   #lease = 0;
   #leaseEnd = -Infinity;
   #holdEnd = Infinity;
@@ -65,7 +64,7 @@ export class Claim implements TicketObserver, Alarm {
   ) {
     this.#listener = listener;
     this.#ticket = server.backend.request(request, this);
-    registry.add(this);
+    this.#place = registry.join(this);
     // A strategy may answer before `request` returns, when there is no ticket to release yet.
     if (this.state === 'lost') this.#sendRelease();
   }
@@ -173,7 +172,7 @@ export class Claim implements TicketObserver, Alarm {
       this.server.logger.warn(this.loss);
       this.#publish(channels.lost);
     }
-    if (keepLease) this.registry.delete(this);
+    if (keepLease) this.#signOff();
     else if (this.#ticket) this.#sendRelease();
   }
 
@@ -198,7 +197,12 @@ export class Claim implements TicketObserver, Alarm {
   #stopWaitingForRelease(): void {
     this.#released?.();
     this.#released = undefined;
-    this.registry.delete(this);
+    this.#signOff();
+  }
+
+  #signOff(): void {
+    if (this.#place) this.registry.leave(this.#place);
+    this.#place = undefined;
   }
 
   #publish(channel: Channel): void {

@@ -1,5 +1,6 @@
 import { isObservable } from 'rxjs';
 import { BackendUnavailableError, LockLostError, ShuttingDownError } from '../errors.js';
+import { Line } from '../line.js';
 import { Acquisition } from './acquisition.js';
 import type { Alarms } from './alarms.js';
 import { currentFrame, within, type Frame } from './call-chain.js';
@@ -19,12 +20,15 @@ const shuttingDown = (): Error =>
 /** Runs one application's locked calls, from the queue to the release, and sees them out at shutdown. */
 export class Locker {
   state: 'open' | 'draining' | 'closed' = 'open';
-  readonly #waits = new Set<Wait>();
-  readonly #claims = new Set<Claim>();
+  readonly #waits = new Line<Wait>();
+  readonly #claims = new Line<Claim>();
   #onIdle: (() => void) | undefined;
   readonly #registry: ClaimRegistry = {
-    add: (claim) => this.#claims.add(claim),
-    delete: (claim) => this.#claims.delete(claim) && this.#claims.size === 0 && this.#onIdle?.(),
+    join: (claim) => this.#claims.join(claim),
+    leave: (place) => {
+      this.#claims.leave(place);
+      if (this.#claims.size === 0) this.#onIdle?.();
+    },
   };
 
   constructor(
@@ -47,6 +51,7 @@ export class Locker {
   async run(key: unknown, settings: LockSettings, handler?: (lock: CallLock) => unknown): Promise<unknown> {
     const keys = checkKeys(key);
     const wait = this.#admit(settings);
+    const place = this.#waits.join(wait);
     const acquisition = new Acquisition(keys, settings, wait, this.#registry);
     let lock: CallLock | undefined;
     try {
@@ -57,7 +62,7 @@ export class Locker {
       throw error;
     } finally {
       wait.end();
-      this.#waits.delete(wait);
+      this.#waits.leave(place);
     }
     if (!handler) return lock;
 
@@ -83,7 +88,7 @@ export class Locker {
     await this.#idle(timeout);
     this.state = 'closed';
     this.#rejectWaiters();
-    for (const claim of this.#claims) claim.abandon();
+    for (const claim of this.#claims.toArray()) claim.abandon();
     await this.#idle(Infinity); // Only releases are left, and each has its own time limit.
     this.alarms.stop();
   }
@@ -96,9 +101,7 @@ export class Locker {
         `${MAX_WAITERS} calls already wait for locks in this process. Shed load, or lower wait.`,
       );
     }
-    const wait = new Wait(settings, frame);
-    this.#waits.add(wait);
-    return wait;
+    return new Wait(settings, frame);
   }
 
   #serves(frame: Frame | undefined): boolean {
@@ -108,7 +111,7 @@ export class Locker {
   }
 
   #rejectWaiters(): void {
-    for (const wait of this.#waits) if (!this.#serves(wait.frame)) wait.cancel(shuttingDown);
+    for (const wait of this.#waits.toArray()) if (!this.#serves(wait.frame)) wait.cancel(shuttingDown);
   }
 
   async #idle(timeout: number): Promise<void> {

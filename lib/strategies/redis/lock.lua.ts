@@ -23,16 +23,8 @@ export const CHANNEL = 'nestjs-distributed:';
 export const LOCK_SCRIPT = `
 local call, format, match = redis.call, string.format, string.match
 local caller, before, after = ARGV[2], ARGV[3], ARGV[4]
-local SHARED, LIMITED = 'nd1 shared', 'nd1 limited'
+local batch, replies = cjson.decode(ARGV[1]), {}
 local micros, lastToken
-
-local function whole(number)
-  return format('%d', number)
-end
-
-local function helper(lock, name)
-  return before .. lock .. after .. name
-end
 
 local function now()
   if not micros then
@@ -50,6 +42,45 @@ local function nextToken()
   end
   lastToken = lastToken + 1
   return lastToken
+end
+
+-- The usual steps take or release an exclusive lock that nobody waits for. Those at the head of the batch are done
+-- here, with few calls and before any of the functions below is made. Whatever is unusual is left to those.
+local queues = {}
+for index, step in ipairs(batch) do
+  if not (step[1] == 'acquire' and not step[5] or step[1] == 'release' and not step[3]) then break end
+  queues[index] = before .. KEYS[index + 1] .. after .. 'queue'
+end
+if queues[1] and redis.pcall('EXISTS', unpack(queues)) == 0 then
+  for index = 1, #queues do
+    local step, lock = batch[index], KEYS[index + 1]
+    if step[1] == 'acquire' then
+      local set = redis.pcall('SET', lock, format('nd1 %d %s:%s', nextToken(), step[2], caller), 'NX', 'PX', step[3])
+      if not (set and set.ok) then break end
+      replies[index] = lastToken
+    else
+      local value = redis.pcall('GET', lock)
+      if type(value) ~= 'string' or not value:find(' ' .. step[2] .. ':' .. caller, 1, true) then break end
+      call('DEL', lock)
+      replies[index] = 0
+    end
+  end
+end
+
+local function finish()
+  if lastToken then call('SET', KEYS[1], format('%d', lastToken)) end
+  return replies
+end
+if #replies == #batch then return finish() end
+
+local SHARED, LIMITED = 'nd1 shared', 'nd1 limited'
+
+local function whole(number)
+  return format('%d', number)
+end
+
+local function helper(lock, name)
+  return before .. lock .. after .. name
 end
 
 local function lastScore(set)
@@ -185,8 +216,9 @@ end
 
 -- Returns the token of a new grant, or { 'held', token }, { 'busy' }, { 'again' }, or { 'queued', ms to the next look }.
 -- It is 'joined' instead of 'queued' if the process wasn't known to wait. With no seenFor, it only tries.
-function steps.acquire(lock, id, ttl, kind, limit, seenFor)
+function steps.acquire(lock, id, ttl, seenFor, kind, limit)
   local owner, queue = id .. ':' .. caller, helper(lock, 'queue')
+  kind, limit = kind or 'exclusive', limit or '1'
   if call('EXISTS', lock, queue) == 0 then return grant(lock, owner, ttl, kind) end
 
   local unfinished = advance(lock)
@@ -206,20 +238,21 @@ function steps.acquire(lock, id, ttl, kind, limit, seenFor)
   return { joined and 'joined' or 'queued', unfinished and 0 or nextLook(lock) }
 end
 
--- Removes the owner's grant or its place. The key stays taken for keepFor ms. Returns 1 if it must be called again.
-function steps.release(lock, id, ttl, kind, limit, keepFor)
+-- Removes the owner's grant, leaving the key taken for keepFor ms if given, or else its place, if the request is given.
+-- Returns 1 if it must be called again.
+function steps.release(lock, id, keepFor, ttl, kind, limit)
   local owner, value, queue = id .. ':' .. caller, call('GET', lock), helper(lock, 'queue')
   local token, left = tokenOf(lock, value, owner)
   if token and hasShares(value) then
     dropShare(lock, owner)
     fitToShares(lock)
-  elseif token and keepFor > 0 then
+  elseif token and (keepFor or 0) > 0 then
     -- No request has the id 0, so a renewal that arrives late can't extend it.
     call('SET', lock, format('nd1 %d 0:%s', token, caller), 'PX', whole(keepFor))
     announceExpiry(lock, keepFor)
   elseif token then
     call('DEL', lock)
-  else
+  elseif kind then
     left = call('ZREM', queue, kind .. ' ' .. limit .. ' ' .. ttl .. ' ' .. owner) == 1
   end
   return (left or call('EXISTS', queue) == 1) and advance(lock) and 1 or 0
@@ -253,11 +286,10 @@ function steps.swap(workers, slot, expected, record)
   return 1
 end
 
-local replies = {}
-for index, step in ipairs(cjson.decode(ARGV[1])) do
+for index = #replies + 1, #batch do
+  local step = batch[index]
   local ok, reply = pcall(steps[step[1]], KEYS[index + 1], step[2], step[3], step[4], step[5], step[6])
   replies[index] = ok and reply or (type(reply) == 'table' and reply.err or tostring(reply))
 end
-if lastToken then call('SET', KEYS[1], whole(lastToken)) end
-return replies
+return finish()
 `;

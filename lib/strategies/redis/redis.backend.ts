@@ -17,7 +17,8 @@ export class RedisBackend implements Backend, TicketHost {
   readonly topology: Topology;
   readonly rooms = new Map<string, WaitingRoom>();
   readonly confirms: boolean;
-  readonly #tickets = new Map<string, RedisTicket>();
+  /** By id. Not a Map, which would carry each short-lived ticket into the old generation. */
+  readonly #tickets: Record<number, RedisTicket> = {};
   readonly #unanswered = new Set<RedisTicket>();
   #retry: NodeJS.Timeout | undefined;
   #lastId = 0;
@@ -43,8 +44,8 @@ export class RedisBackend implements Backend, TicketHost {
   }
 
   request(request: LockRequest, observer: TicketObserver): Ticket {
-    const ticket = new RedisTicket(this, `${++this.#lastId}`, this.names.lock(request.key), request, observer);
-    this.#tickets.set(ticket.id, ticket);
+    const ticket = new RedisTicket(this, ++this.#lastId, this.names.lock(request.key), request, observer);
+    this.#tickets[ticket.id] = ticket;
     ticket.ask();
     return ticket;
   }
@@ -76,7 +77,7 @@ export class RedisBackend implements Backend, TicketHost {
   }
 
   async close(): Promise<void> {
-    for (const ticket of this.#tickets.values()) ticket.state = 'released';
+    for (const ticket of Object.values(this.#tickets)) ticket.state = 'released';
     clearTimeout(this.#retry);
     this.topology.close();
   }
@@ -98,26 +99,26 @@ export class RedisBackend implements Backend, TicketHost {
   }
 
   forget(ticket: RedisTicket): void {
-    this.#tickets.delete(ticket.id);
+    delete this.#tickets[ticket.id];
   }
 
   #onMessage(message: string, link: Link): void {
     const [, id, figure, lock] = /^(\d+) (\d+) (.*)$/s.exec(message) ?? [];
     if (!id || !lock) return;
-    const ticket = this.#tickets.get(id);
+    const ticket = this.#tickets[Number(id)];
     if (ticket) return ticket.handedOver(Number(figure));
     // A Cluster repeats each message on every node.
     if (link !== this.topology.linkOf(lock)) return;
     if (id === '0') return this.roomOf(lock).lookWithin(Number(figure) + 1);
     // The request reached the server after its release. If this fails too, the lease runs out.
     const giveBack = (): unknown =>
-      this.#onLock(lock, ['release', id, '', '', '', 0], true).then((unfinished) => unfinished && giveBack(), ignore);
+      this.#onLock(lock, ['release', id], true).then((unfinished) => unfinished && giveBack(), ignore);
     giveBack();
   }
 
   /** The server may have lost or moved things while a connection was down. If it still is, this tells the tickets. */
   #recheck(link: Link): void {
-    for (const ticket of this.#tickets.values()) {
+    for (const ticket of Object.values(this.#tickets)) {
       if (this.topology.linkOf(ticket.lock) !== link) continue;
       if (ticket.state === 'granted') ticket.renew();
       else ticket.ask();

@@ -28,13 +28,14 @@ export class RedisTicket implements Ticket, Waiter {
   #asksInFlight = 0;
   #room: WaitingRoom | undefined;
   #place: Place<Waiter> | undefined;
+  #wasGranted = false;
   #keepUntil = 0;
   #kept = false;
   #releaseAnswered = false;
 
   constructor(
     private readonly host: TicketHost,
-    readonly id: string,
+    readonly id: number,
     readonly lock: string,
     private readonly request: LockRequest,
     private readonly observer: TicketObserver,
@@ -81,7 +82,8 @@ export class RedisTicket implements Ticket, Waiter {
         if (this.state !== 'asking') return undefined;
         this.#firstSentAt ??= performance.now();
         const seenFor = queue ? Math.min(ttl, this.host.rooms.get(this.lock)?.seenFor ?? ttl) : 0;
-        return ['acquire', this.id, `${ttl}`, kind, `${limit}`, seenFor];
+        const step = ['acquire', `${this.id}`, `${ttl}`, seenFor];
+        return kind === 'exclusive' ? step : [...step, kind, `${limit}`];
       },
       answered: (reply, sentAt) => {
         this.#asksInFlight--;
@@ -129,6 +131,7 @@ export class RedisTicket implements Ticket, Waiter {
 
   #granted(token: number, since: number): void {
     this.state = 'granted';
+    this.#wasGranted = true;
     this.#leaveRoom();
     this.observer.held(token, since, this.request.ttl);
   }
@@ -146,7 +149,7 @@ export class RedisTicket implements Ticket, Waiter {
       this.#send({
         light: this.request.kind === 'exclusive',
         encode: () =>
-          this.state === 'granted' ? ['renew', this.id, `${Math.max(ttl, this.#keepFor())}`] : void resolve(),
+          this.state === 'granted' ? ['renew', `${this.id}`, `${Math.max(ttl, this.#keepFor())}`] : void resolve(),
         answered: (token, sentAt) => {
           resolve();
           if (this.state !== 'granted') return;
@@ -162,7 +165,10 @@ export class RedisTicket implements Ticket, Waiter {
     const { ttl, kind, limit } = this.request;
     this.#send({
       unconfirmed: true,
-      encode: () => ['release', this.id, `${ttl}`, kind, `${limit}`, this.#kept ? this.#keepFor() : 0],
+      encode: () => {
+        if (this.#wasGranted && !this.#kept) return ['release', `${this.id}`];
+        return ['release', `${this.id}`, this.#kept ? this.#keepFor() : 0, `${ttl}`, kind, `${limit}`];
+      },
       answered: (unfinished) => {
         this.#releaseAnswered = true;
         if (unfinished) this.#sendRelease(done, failed);
