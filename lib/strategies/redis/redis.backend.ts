@@ -143,7 +143,7 @@ export class RedisBackend implements Backend, TicketHost {
 }
 
 /** A token follows the server's clock in microseconds, so it also tells when its grant was made. */
-function holderOf(holder: string): LockHolder {
+export function holderOf(holder: string): LockHolder {
   const [, token, pid, host] = /^(\d+) \d+:[^/]*\/(\d+)\/(.*)$/s.exec(holder) ?? [];
   if (host === undefined) return {};
   return { host, pid: Number(pid), since: new Date(Number(token) / 1000), fencingToken: Number(token) };

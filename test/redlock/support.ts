@@ -1,0 +1,40 @@
+import type { DistributedOptions } from 'nestjs-distributed';
+import { redlock, type RedlockOptions } from 'nestjs-distributed/redis';
+import { Runtime } from '../../lib/runtime.js';
+import { App } from '../../lib/testing/contract-stage.js';
+import { recordingLogger } from '../support/app.js';
+import { onCleanup } from '../support/cleanup.js';
+import { RedisServer } from '../support/redis-server.js';
+import type { StrategySpec } from '../support/strategy-spec.js';
+
+export const UNAVAILABLE = { code: 'BACKEND_UNAVAILABLE' };
+export const MARKER = '{redlock}:node';
+
+export const startNodes = (count: number, ...flags: string[]) =>
+  Promise.all(Array.from({ length: count }, () => RedisServer.start(...flags)));
+
+export const specOn = (ports: number[], options = {}): StrategySpec => ({
+  kind: 'redlock',
+  options: { nodes: ports.map((port) => `redis://127.0.0.1:${port}`), ...options },
+});
+
+/** An application on servers or proxies, without ids unless asked. Its default ttl is `maxTtl`, where that is given. */
+export async function appOn(
+  nodes: { url: string }[] | RedlockOptions,
+  { maxTtl, ...options }: DistributedOptions & { maxTtl?: number } = {},
+) {
+  const logger = recordingLogger();
+  const strategy = redlock(Array.isArray(nodes) ? { nodes: nodes.map(({ url }) => url), maxTtl } : nodes);
+  const defaults = { strategy, snowflake: false, shutdownTimeout: 0, lock: { ttl: maxTtl ?? '30s', wait: '20s' } };
+  const runtime = await Runtime.start({ ...defaults, ...options }, logger);
+  onCleanup(() => runtime.close());
+  return Object.assign(new App(runtime), { logs: logger.lines });
+}
+
+export const valuesOf = (nodes: RedisServer[], key: string) => Promise.all(nodes.map(({ admin }) => admin.get(key)));
+
+export async function readSlot(app: App, slot = 1) {
+  let record: string | undefined;
+  await app.backend.updateSlot(slot, (stored) => void (record = stored));
+  return record;
+}
