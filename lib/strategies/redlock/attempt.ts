@@ -74,7 +74,7 @@ export class Attempt {
     const outcome = await quorum.decide(this.lock, () => this.#step('extend', ms), judge, RENEWAL_GRACE);
     if (outcome === 'lost' || lapsed()) return false;
     if (outcome === 'short') {
-      if (!(await quorum.agrees(this.lock, spread, RENEWAL_GRACE))) throw quorum.outage([NO_COPY]);
+      if (!(await quorum.agrees(this.lock, spread, this.ttl / 3))) throw quorum.outage([NO_COPY]);
       if (lapsed()) return false;
     } else if (earlier.includes(0) || this.#lastAnswers.includes(0)) quorum.poll(this.lock, spread, ignore);
     this.since = Math.max(this.since, sentAt);
