@@ -19,6 +19,8 @@ export interface LockedMethod {
  */
 @Injectable()
 export class LockInterceptor implements NestInterceptor {
+  /** Leads past a Proxy, such as the one that Nest's `instrument` option can put around every provider. @internal */
+  readonly self: unknown = this;
   readonly #locker: Locker;
   readonly #settings = new WeakMap<LockedMethod, LockSettings>();
 
@@ -29,7 +31,8 @@ export class LockInterceptor implements NestInterceptor {
 
   /** A mock can pass `instanceof`, but it can't have a private field. @internal */
   static isReal(value: unknown): value is LockInterceptor {
-    return typeof value === 'object' && value !== null && #locker in value;
+    const self = (value as Partial<LockInterceptor> | undefined)?.self;
+    return typeof self === 'object' && self !== null && #locker in self;
   }
 
   /** @internal */
