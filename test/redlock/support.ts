@@ -1,11 +1,14 @@
 import type { DistributedOptions } from 'nestjs-distributed';
 import { redlock, type RedlockOptions } from 'nestjs-distributed/redis';
 import { Runtime } from '../../lib/runtime.js';
+import type { RedlockBackend } from '../../lib/strategies/redlock/redlock.backend.js';
 import { App } from '../../lib/testing/contract-stage.js';
 import { recordingLogger } from '../support/app.js';
 import { onCleanup } from '../support/cleanup.js';
+import { Proxy } from '../support/proxy.js';
 import { RedisServer } from '../support/redis-server.js';
 import type { StrategySpec } from '../support/strategy-spec.js';
+import { until } from '../support/time.js';
 
 export const UNAVAILABLE = { code: 'BACKEND_UNAVAILABLE' };
 export const MARKER = '{redlock}:node';
@@ -37,4 +40,22 @@ export async function readSlot(app: App, slot = 1) {
   let record: string | undefined;
   await app.backend.updateSlot(slot, (stored) => void (record = stored));
   return record;
+}
+
+/** An application that reaches each node through a proxy of its own. */
+export async function appThroughProxies(nodes: RedisServer[], options?: Parameters<typeof appOn>[1]) {
+  const proxies = await Promise.all(nodes.map(({ port }) => Proxy.start(port)));
+  const app = await appOn(proxies, options);
+  await untilConnected(app, nodes.length);
+  return { app, proxies };
+}
+
+/** Waits until exactly that many nodes are being asked. */
+export const untilConnected = (app: App, count: number) =>
+  until(() => (app.backend as RedlockBackend).quorum.nodes.filter(({ ready }) => ready).length === count);
+
+/** How many scripts a node has run. */
+export async function scriptsRun({ admin }: RedisServer) {
+  const calls = (await admin.info('commandstats')).matchAll(/^cmdstat_eval(?:sha)?:calls=(\d+)/gm);
+  return [...calls].reduce((sum, [, count]) => sum + Number(count), 0);
 }
