@@ -81,7 +81,7 @@ export class InvalidOptionsError extends DistributedError {
   readonly code = 'OPTIONS_INVALID';
 }
 
-/** A decorated method was called on an object that no module manages. The method did not run. */
+/** No module manages this object: a service that was made by hand, or one whose decorated method therefore did not run. */
 export class NotBoundError extends DistributedError {
   readonly code = 'NOT_BOUND';
 }

@@ -1,8 +1,9 @@
 import { Inject } from '@nestjs/common';
+import { IMPORT_THE_MODULE } from '../missing-module.js';
 import { LockInterceptor } from './lock.interceptor.js';
 
 // Nest prints the description when it can't inject the property, so the description names the fix.
-const INTERCEPTOR = Symbol('locks: add DistributedModule.forRoot() to the imports of the root module');
+const INTERCEPTOR = Symbol(`locks: ${IMPORT_THE_MODULE}`);
 
 type Bindable = { [INTERCEPTOR]?: unknown };
 

@@ -1,4 +1,5 @@
 import { ShuttingDownError } from '../errors.js';
+import { IMPORT_THE_MODULE, madeByHand } from '../missing-module.js';
 import { invalid } from '../option-checks.js';
 import type { LockState } from '../strategies/strategy.js';
 import { detached } from './call-chain.js';
@@ -11,10 +12,14 @@ const ACQUIRE_OPTIONS = ALL_OPTIONS.filter((name) => name !== 'onBusy');
 
 /** Takes locks without a decorator, and tells a handler about the lock that it runs under. */
 export class LockService {
+  /** Nest logs this with the class when it can't inject it. @internal */
+  static readonly fix = IMPORT_THE_MODULE;
+
   private readonly locker!: Locker;
 
   /** @internal */
   constructor(locker: Locker) {
+    if (!locker) throw madeByHand('LockService');
     // Not a #field, which would break behind a Proxy; not enumerable, so that logging a service doesn't print its insides.
     Object.defineProperty(this, 'locker', { value: locker });
   }

@@ -1,4 +1,5 @@
 import { InvalidOptionsError } from '../errors.js';
+import { IMPORT_THE_MODULE, madeByHand } from '../missing-module.js';
 import { integer, invalid } from '../option-checks.js';
 import { explain } from './explain.js';
 import type { Generator } from './generator.js';
@@ -10,11 +11,15 @@ const SAFE_BITS = 53;
 
 /** Issues and reads Snowflake ids. Every method is synchronous, and one service's ids always increase. */
 export class SnowflakeService {
+  /** Nest logs this with the class when it can't inject it. @internal */
+  static readonly fix = IMPORT_THE_MODULE;
+
   readonly #layout: Layout;
   readonly #generator: Generator;
 
   /** @internal */
   constructor(layout: Layout, generator: Generator) {
+    if (!generator) throw madeByHand('SnowflakeService');
     this.#layout = layout;
     this.#generator = generator;
   }
