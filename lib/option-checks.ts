@@ -20,7 +20,11 @@ export function invalid(name: string, value: unknown, expected: string): Invalid
 
 /** Checks that `value` is an object of options, with no names but the `known` ones. */
 export function optionsOf<K extends string>(name: string, value: unknown, known: readonly K[]): { [_ in K]?: unknown } {
-  if (typeof value !== 'object' || value === null || Array.isArray(value)) throw invalid(name, value, 'an object');
+  if (typeof value !== 'object' || value === null || Array.isArray(value)) {
+    throw new InvalidOptionsError(
+      `${name} must be an object, but is ${show(value)}. Name each option, as in { ${known[0]}: … }.`,
+    );
+  }
   for (const key in value) {
     if (!known.includes(key as K)) {
       // Its value stays out of the message: a misspelt name may well be that of a password.

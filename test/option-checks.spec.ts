@@ -35,3 +35,7 @@ test('a message shows no password and stays on one line', () => {
     "Unknown option 'pasword' in redis(). The options are: password.",
   );
 });
+
+test('a bare value in place of options is refused with an example', () => {
+  expect(() => optionsOf('redis()', 'redis://host', ['url', 'client'])).toThrow('Name each option, as in { url: … }.');
+});

@@ -39,6 +39,7 @@ function read(args: unknown[], path: string[], template: string): string {
   if (Number.isFinite(value) || typeof value === 'bigint' || typeof value === 'boolean') return String(value);
   throw new InvalidLockKeyError(
     `{${path.join('.')}} in the lock key ${quote(template)} is ${show(value)}. ` +
+      (Number(path[0]) >= args.length ? `The call has ${args.length} argument(s), and {0} is the first. ` : '') +
       'Point it at a string or a number, or pass a function as the key.',
   );
 }

@@ -65,6 +65,10 @@ describe("a decorator's key", () => {
     expect(() => classWith(key)).toThrow('write {0} for the first');
   });
 
+  test('says how arguments are counted when it names one past the last', async () => {
+    await expect(keysOf('user:{1}', 'a')).rejects.toThrow('The call has 1 argument(s), and {0} is the first.');
+  });
+
   test('is checked when a function returns it', async () => {
     await expect(keysOf(() => undefined)).rejects.toMatchObject({ code: 'LOCK_KEY_INVALID' });
   });

@@ -19,7 +19,7 @@ export function redis(options: RedisStrategyOptions): Strategy {
     prefix,
     minReplicas = 0,
     ...address
-  } = optionsOf('redis()', options, ['prefix', 'minReplicas', ...ADDRESS_OPTIONS]);
+  } = optionsOf('redis()', options, [...ADDRESS_OPTIONS, 'prefix', 'minReplicas']);
   if (prefix !== undefined && typeof prefix !== 'string') throw invalid('prefix in redis()', prefix, 'a string');
   const replicas = integer('minReplicas in redis()', minReplicas, 0, 100);
   const endpoint = endpointOf('redis()', address);
