@@ -28,6 +28,11 @@ const SAFE_OPTIONS = {
   role: 'master',
   lazyConnect: false,
   enableReadyCheck: false,
+  // ioredis 5 calls a connection ready, and never replaces it, if it drops while one of these two is being sent.
+  disableClientInfo: true,
+  connectionName: undefined,
+  // ioredis 6 would otherwise move to another server without telling us.
+  maintNotifications: 'disabled',
   enableAutoPipelining: false,
   keyPrefix: '',
   stringNumbers: false,
@@ -41,30 +46,41 @@ export class Connection {
   readonly client: Redis;
   /** Whether it is logged in, on the right database, and prepared. */
   up = false;
-  /** Why it is down, once that is known. */
+  /** Why it is down, once that is known. It is kept until the connection is up again. */
   problem: BackendUnavailableError | undefined;
   #closed = false;
+  #revival: NodeJS.Timeout | undefined;
 
   constructor(template: Redis, prepare: (client: Redis) => Promise<unknown>, onChange: () => void) {
     const client = (this.client = template.duplicate(SAFE_OPTIONS as object));
+    const { connectionName } = template.options;
     const setUp = (up: boolean): void => {
       if (this.up === up || this.#closed) return;
       this.up = up;
-      this.problem = undefined;
+      if (up) this.problem = undefined;
       onChange();
     };
     client.on('error', (error) => (this.problem = this.unavailable(error)));
-    client.on('close', () => setUp(false));
+    client.on('close', () => {
+      // ioredis 5 leaves this timer running, to end the next connection or keep the process alive.
+      const timers = client as unknown as { socketTimeoutTimer: NodeJS.Timeout | undefined };
+      clearTimeout(timers.socketTimeoutTimer);
+      timers.socketTimeoutTimer = undefined;
+      setUp(false);
+    });
+    // ioredis 5 gives up for good if a failover is announced while it is asking the Sentinels.
+    client.on('end', () => {
+      if (!this.#closed) this.#revival = setTimeout(() => client.connect().catch(ignore), reconnectDelay(1));
+    });
     client.on('ready', async () => {
       try {
+        if (connectionName) client.client('SETNAME', connectionName).catch(ignore);
         // If ioredis fails to select the database it carries on in database 0, where our locks would exclude nobody.
         if (client.options.db) await client.select(client.options.db);
         await prepare(client);
         setUp(client.status === 'ready');
       } catch (error) {
-        if (client.status !== 'ready') return;
-        this.problem = this.unavailable(error);
-        this.reconnect();
+        this.reconnect(error);
       }
     });
   }
@@ -74,13 +90,17 @@ export class Connection {
     return unavailable(addressOf(this.client.options), cause);
   }
 
-  reconnect(): void {
-    if (!this.#closed) this.client.disconnect(true);
+  /** Replaces the connection, unless that is under way. */
+  reconnect(cause?: unknown): void {
+    if (this.#closed || this.client.status !== 'ready') return;
+    this.problem = this.unavailable(cause);
+    this.client.disconnect(true);
   }
 
   close(): void {
     this.#closed = true;
     this.up = false;
+    clearTimeout(this.#revival);
     this.client.disconnect();
   }
 }
@@ -98,3 +118,5 @@ function addressOf({ sentinels, name, path, host, port }: RedisOptions): string 
   if (!sentinels) return path ?? `${host}:${port}`;
   return `${sentinels.map((sentinel) => `${sentinel.host}:${sentinel.port}`).join(', ')} (Sentinels of ${name})`;
 }
+
+function ignore(): void {}

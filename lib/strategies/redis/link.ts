@@ -29,7 +29,7 @@ export interface Step {
 export interface LinkOptions {
   /**
    * Gets the counter, each step's key and the helpers as KEYS, and the steps as JSON in ARGV[1], followed by `args`.
-   * Returns one reply for each step, a string only for an error.
+   * Returns one reply for each step, a string only for an error. A 0 grants nothing, so no replica need confirm it.
    */
   readonly script: string;
   readonly args: readonly string[];
@@ -63,11 +63,14 @@ export class Link {
     private readonly options: LinkOptions,
   ) {
     this.#sha = createHash('sha1').update(options.script).digest('hex');
-    const changed = (): void => {
+    const changed = (): void => options.onChange(this);
+    const commandsChanged = (): void => {
       this.#loaded = false;
-      options.onChange(this);
+      // Whatever cut one connection may have cut the other without a word.
+      this.checkSubscriber();
+      changed();
     };
-    this.commands = new Connection(template, (client) => client.ping(), changed);
+    this.commands = new Connection(template, (client) => client.ping(), commandsChanged);
     this.subscriber = new Connection(template, (client) => client.subscribe(options.channel), changed);
     this.subscriber.client.on('message', (_: string, message: string) => options.onMessage(message, this));
   }
@@ -175,7 +178,7 @@ export class Link {
       const step = steps[index]!;
       const reply = replies[index];
       if (typeof reply === 'string') this.#fail([step], new Error(reply));
-      else if (shortfall && !step.unconfirmed) step.failed(shortfall);
+      else if (shortfall && !step.unconfirmed && reply !== 0) step.failed(shortfall);
       else step.answered(reply, sentAt);
     }
   }
@@ -190,8 +193,8 @@ export class Link {
   #fail(steps: Step[], cause: Error): void {
     // The server has become a replica. A new connection looks its master up again.
     if (/\bREADONLY\b/.test(cause.message) && this.commands.up) {
-      this.commands.reconnect();
-      this.subscriber.reconnect();
+      this.commands.reconnect(cause);
+      this.subscriber.reconnect(cause);
     }
     const error = this.commands.unavailable(cause);
     for (const step of steps) step.failed(error);

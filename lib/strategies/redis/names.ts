@@ -32,7 +32,11 @@ export class Names {
   }
 
   helpers(lock: string): string[] {
-    return HELPERS.map((helper) => this.around[0] + lock + this.around[1] + helper);
+    return HELPERS.map((name) => this.helper(lock, name));
+  }
+
+  helper(lock: string, name: string): string {
+    return this.around[0] + lock + this.around[1] + name;
   }
 
   counterTagged(tag: string): string {
