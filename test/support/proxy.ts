@@ -15,12 +15,16 @@ export class Proxy {
   readonly #held = new Set<() => void>();
   readonly #torn = new Set<Socket>();
 
-  private constructor(readonly port: number) {}
+  private constructor(
+    readonly port: number,
+    /** Where new connections go. */
+    public targetPort: number,
+  ) {}
 
   static async start(targetPort: number) {
-    const proxy = new Proxy(await freePort());
+    const proxy = new Proxy(await freePort(), targetPort);
     const server = createServer({ noDelay: true, allowHalfOpen: true }, (client) => {
-      const target = connect({ port: targetPort, host: '127.0.0.1', noDelay: true, allowHalfOpen: true });
+      const target = connect({ port: proxy.targetPort, host: '127.0.0.1', noDelay: true, allowHalfOpen: true });
       proxy.#relay(client, target, 'requests');
       proxy.#relay(target, client, 'replies');
     });

@@ -99,8 +99,8 @@ export class RedisCluster {
     return replica!;
   }
 
-  /** Moves the slot of `key` to another shard one key at a time, as a resharding does. `between` runs after each key. */
-  async moveSlot(key: string, between: () => unknown = () => {}) {
+  /** Moves the slot of `key` to another shard one key at a time, as a resharding does. `begun` runs before the first key, and `between` after each. */
+  async moveSlot(key: string, between: () => unknown = () => {}, begun: () => unknown = () => {}) {
     const slot = slotOf(key);
     const from = await this.masterOf(key);
     const masters = await this.masters();
@@ -108,6 +108,7 @@ export class RedisCluster {
     const [fromId, toId] = await Promise.all([cluster(from, 'MYID'), cluster(to, 'MYID')]);
     await cluster(to, 'SETSLOT', slot, 'IMPORTING', fromId);
     await cluster(from, 'SETSLOT', slot, 'MIGRATING', toId);
+    await begun();
     for (let name; ([name] = await cluster(from, 'GETKEYSINSLOT', slot, 1)).length > 0; await between()) {
       await from.admin.call('MIGRATE', '127.0.0.1', to.port, name, 0, 5000);
     }
