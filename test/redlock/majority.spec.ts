@@ -79,11 +79,17 @@ describe('a lost majority', () => {
     const nodes = await startNodes(3);
     const { app, proxies } = await appThroughProxies(nodes);
     await (await appOn(nodes)).acquire('taken');
-    for (const proxy of proxies.slice(1)) (proxy.drop(), proxy.reset());
+    for (const proxy of proxies.slice(1)) {
+      proxy.drop();
+      proxy.reset();
+    }
     await untilConnected(app, 1);
     const free = Promise.all([1, 2, 3].map((n) => app.withLock('free', () => n)));
     const taken = Promise.all([1, 2].map(() => app.acquire('taken', { wait: '2s' }).catch(({ code }) => code)));
-    for (const proxy of proxies) (proxy.heal(), proxy.reset());
+    for (const proxy of proxies) {
+      proxy.heal();
+      proxy.reset();
+    }
     expect(await free).toEqual([1, 2, 3]);
     expect(await taken).toEqual(['LOCK_TIMEOUT', 'LOCK_TIMEOUT']);
   });

@@ -88,6 +88,7 @@ test('idle nodes keep no key for any lock', async () => {
   const apps = await Promise.all([appOn(nodes, { namespace }), appOn(nodes, { namespace })]);
   await Promise.all(Array.from({ length: 40 }, (_, n) => apps[n % 2]!.withLock(`key ${n % 5}`, () => sleep(1))));
   for (const { admin } of nodes) {
-    await until(async () => `${await admin.keys('*idle*')}` === 'idle:{fence}:token', 5000);
+    await until(async () => (await admin.keys('*idle*')).length === 1, 5000);
+    expect(await admin.keys('*idle*')).toEqual(['idle:{fence}:token']);
   }
 });
