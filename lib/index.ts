@@ -1,12 +1,14 @@
 export { DistributedModule } from './distributed.module.js';
 export type { DistributedOptions } from './distributed.options.js';
 export * from './errors.js';
+export { DistributedHealthIndicator, type DistributedHealth } from './health.indicator.js';
 export type { LockKey } from './lock/keys.js';
 export { LOCK_CHANNELS, type LockEvent } from './lock/lock.events.js';
 export { LockInterceptor } from './lock/lock.interceptor.js';
 export type { Lock } from './lock/lock.js';
 export type { LockDefaults, LockOptions } from './lock/lock.options.js';
 export { LockService } from './lock/lock.service.js';
+export { WhileLeader, type LeaderOptions } from './lock/while-leader.decorator.js';
 export { WithLock } from './lock/with-lock.decorator.js';
 export type { Duration } from './option-checks.js';
 export type { ParsedSnowflake, SnowflakeBits } from './snowflake/layout.js';

@@ -12,7 +12,7 @@ type Logger = StrategyContext['logger'];
 export class Runtime {
   #closing: Promise<void> | undefined;
 
-  private constructor(
+  constructor(
     readonly locker: Locker,
     readonly ids: Ids,
     private readonly shutdownTimeout: number,

@@ -1,4 +1,4 @@
-import { HttpException } from '@nestjs/common';
+import { HttpException, Logger } from '@nestjs/common';
 import { DistributedError, type DistributedErrorCode } from '../errors.js';
 
 /** What a remote caller is told: never a key, a host or an address. The other codes are the application's own mistakes. */
@@ -11,6 +11,11 @@ const ANSWERS: { [Code in DistributedErrorCode]?: [status: number, message: stri
   CLOCK_MOVED_BACKWARDS: [503, 'The service cannot issue ids right now. Try again later.'],
 };
 
+/** Whether the error is one that a caller is told about, and not a mistake of the application's. */
+export function isTransient({ code }: DistributedError): boolean {
+  return code in ANSWERS;
+}
+
 /** Turns one of our errors into the transport's, with ours as its `cause`. Any other error is returned as it is. */
 export async function remoteError(error: unknown, transport: string): Promise<unknown> {
   if (!(error instanceof DistributedError)) return error;
@@ -18,10 +23,8 @@ export async function remoteError(error: unknown, transport: string): Promise<un
   const [statusCode, message = 'Internal server error'] = ANSWERS[code] ?? [];
   if (transport === 'graphql') {
     // GraphQL shows the caller any error's message, so even a mistake of the application's is replaced.
-    const plain = statusCode
-      ? new HttpException(message, statusCode, { cause: error })
-      : new Error(message, { cause: error });
-    return Object.assign(plain, { extensions: { code } });
+    if (!statusCode) new Logger('Distributed').error(error.message, error.stack);
+    return Object.assign(new HttpException(message, statusCode ?? 500, { cause: error }), { extensions: { code } });
   }
   if (statusCode && transport === 'http')
     return new HttpException({ statusCode, code, message }, statusCode, { cause: error });

@@ -29,7 +29,8 @@ interface Queue {
 
 let lastToken = 0;
 
-class MemoryBackend implements Backend {
+/** @internal */
+export class MemoryBackend implements Backend {
   readonly tickets = new Set<MemoryTicket>();
 
   constructor(readonly store: Store) {}

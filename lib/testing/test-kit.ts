@@ -1,0 +1,79 @@
+import type { DistributedOptions } from '../distributed.options.js';
+import { InvalidLockKeyError } from '../errors.js';
+import { bind } from '../lock/binding.js';
+import { checkKey, quote } from '../lock/keys.js';
+import { LockInterceptor } from '../lock/lock.interceptor.js';
+import { checkLockOptions, DEFAULT_OPTIONS } from '../lock/lock.options.js';
+import { LockService } from '../lock/lock.service.js';
+import { duration, invalid, optionsOf } from '../option-checks.js';
+import { Runtime } from '../runtime.js';
+import { predictableIds } from '../snowflake/predictable-ids.js';
+import { snowflakeSettings } from '../snowflake/snowflake.options.js';
+import type { SnowflakeService } from '../snowflake/snowflake.service.js';
+import { TestLocker } from './test-locker.js';
+
+/** As in `DistributedModule.forRoot`, except that `shutdownTimeout` is 0 by default. */
+export type DistributedTestOptions = Pick<DistributedOptions, 'lock' | 'snowflake' | 'shutdownTimeout'>;
+
+/**
+ * Real locks and predictable ids with no server, and faults on demand. Get it from a module that imports
+ * `DistributedTestingModule`, or make one for `bindLocks`. Its controls apply to every strategy, whatever its name.
+ */
+export class DistributedTestKit {
+  readonly locks: LockService;
+  /** Issues the same ids on every run. */
+  readonly ids: SnowflakeService;
+  /** @internal */
+  readonly runtime: Runtime;
+  readonly #locker: TestLocker;
+
+  constructor(options: DistributedTestOptions = {}) {
+    const known = ['lock', 'snowflake', 'shutdownTimeout'] as const;
+    const { lock, snowflake, shutdownTimeout = 0 } = optionsOf("the testing kit's options", options, known);
+    const ids = predictableIds(snowflakeSettings(snowflake));
+    this.#locker = new TestLocker(checkLockOptions("the testing kit's lock options", lock, DEFAULT_OPTIONS));
+    this.runtime = new Runtime(this.#locker, ids, duration('shutdownTimeout', shutdownTimeout, 0));
+    this.locks = new LockService(this.#locker);
+    this.ids = ids.service;
+  }
+
+  /**
+   * Has another instance hold `key` until the returned function is called. Calls for it fail at once, as if their `wait`
+   * had run out; only one that waits for ever, such as a leader's, queues.
+   */
+  makeBusy(key: string): () => void {
+    this.#locker.setBusy(checkKey(key), true);
+    return () => this.#locker.setBusy(key, false);
+  }
+
+  /** Takes `key` from all who hold it: their signals abort, and their calls reject with `LockLostError`. */
+  loseLock(key: string): void {
+    if (this.#locker.revoke(checkKey(key)) > 0) return;
+    throw new InvalidLockKeyError(
+      `Nobody holds ${quote(key)}, so it can't be lost. Call loseLock while the method runs, such as from a mock that it calls.`,
+    );
+  }
+
+  /**
+   * Cuts the server off until the returned function is called. Calls fail at once with `BackendUnavailableError`, and
+   * holders lose their locks when their leases run out. Ids go on, as they do in a real outage.
+   */
+  makeUnavailable(): () => void {
+    this.#locker.setAvailable(false);
+    return () => this.#locker.setAvailable(true);
+  }
+
+  /** Ends the locks that are still held, and their timers. Closing a testing module does this for its kit. */
+  close(): Promise<void> {
+    return this.runtime.close();
+  }
+}
+
+/** Makes the `@WithLock` methods of an object made with `new` work, on `kit` or on a kit of its own. Returns the object. */
+export function bindLocks<T extends object>(instance: T, kit: DistributedTestKit = new DistributedTestKit()): T {
+  if (typeof instance !== 'object' || instance === null)
+    throw invalid("bindLocks's first argument", instance, 'an object, such as new OrdersService()');
+  if (!(kit instanceof DistributedTestKit)) throw invalid("bindLocks's second argument", kit, 'a DistributedTestKit');
+  bind(instance, new LockInterceptor(kit.runtime.locker));
+  return instance;
+}
