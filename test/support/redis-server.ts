@@ -9,6 +9,8 @@ import { until } from './time.js';
 export class RedisServer {
   program!: Program;
   readonly folder = scratchFolder();
+  /** Added to the environment of the process. */
+  env: Record<string, string> = {};
   #admin?: Redis;
 
   constructor(
@@ -39,7 +41,7 @@ export class RedisServer {
   async boot() {
     const flags = ['--port', `${this.port}`, '--bind', '127.0.0.1', '--save', '', '--dir', this.folder, ...this.flags];
     const first = !this.program;
-    const child = spawn(process.env.REDIS_SERVER ?? 'redis-server', flags);
+    const child = spawn(process.env.REDIS_SERVER ?? 'redis-server', flags, { env: { ...process.env, ...this.env } });
     const program = (this.program = new Program(child, false));
     if (first) onCleanup(() => (this.#admin?.disconnect(), this.kill()));
     await until(() => /ready to accept connections/i.test(program.output) || !program.running);

@@ -1,6 +1,7 @@
 /** A strategy as plain data, so that it can be sent to another process. */
 export type StrategySpec =
-  { kind: 'redis' | 'redlock' | 'zookeeper'; options: any } | { kind: 'cluster'; ports: number[]; options?: any };
+  | { kind: 'redis' | 'redlock' | 'zookeeper'; options: any }
+  | { kind: 'cluster'; ports: number[]; options?: any; natMap?: any };
 
 export async function strategyOf(spec: StrategySpec) {
   if (spec.kind === 'zookeeper') return (await import('nestjs-distributed/zookeeper')).zookeeper(spec.options);
@@ -8,5 +9,5 @@ export async function strategyOf(spec: StrategySpec) {
   if (spec.kind !== 'cluster') return strategies[spec.kind](spec.options);
   const { Cluster } = await import('ioredis');
   const nodes = spec.ports.map((port) => ({ host: '127.0.0.1', port }));
-  return strategies.redis({ ...spec.options, client: new Cluster(nodes, { lazyConnect: true }) });
+  return strategies.redis({ ...spec.options, client: new Cluster(nodes, { lazyConnect: true, natMap: spec.natMap }) });
 }

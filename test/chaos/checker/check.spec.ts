@@ -1,0 +1,202 @@
+// Made-up histories: for each rule, one that keeps it and the nearest ones that don't.
+import { describe, expect, test } from '@jest/globals';
+import type { Entry, Event, Happening, Waiver } from '../history.js';
+import { timeline } from '../timeline.js';
+import { check } from './check.js';
+
+const LEASE = 100;
+
+const event = (at: number, by: string, happening: Happening): Event => ({ at, by, ...happening });
+const read = (by: string, at: number, held: boolean | undefined, aborted: boolean) =>
+  event(at, by, { type: 'read', call: 1, held, aborted });
+const settle = (by: string, at: number, outcome: string) =>
+  event(at, by, { type: 'settle', call: 1, lane: 'lane', outcome, left: at });
+
+/** Unless it is given one, its token is its time. */
+const enter = (by: string, at: number, entry: Partial<Entry> = {}) =>
+  event(at, by, { type: 'enter', call: 1, asked: at - 1, kind: 'exclusive', limit: 1, tokens: { key: at }, ...entry });
+
+const hold = (by: string, from: number, to: number, entry?: Partial<Entry>) => [
+  enter(by, from, entry),
+  settle(by, to, 'ok'),
+];
+
+const fault = (from: number, to: number, ...waives: Waiver[]) => [
+  event(from, 'runner', { type: 'fault', fault: from, name: 'restart', target: 'servers', waives }),
+  event(to, 'runner', { type: 'heal', fault: from }),
+];
+
+const ids = (by: string, at: number, first: number, count: number) =>
+  event(at, by, { type: 'ids', slot: 0, runs: [[`${2n ** 60n + BigInt(first)}`, count]] });
+const reserve = (by: string, at: number) => event(at, by, { type: 'reserve', slot: 0, asked: at - 1 });
+
+type Part = Event | Event[];
+
+const historyOf = (...parts: Part[]) =>
+  [event(0, 'runner', { type: 'begin', lease: LEASE, workers: ['a', 'b'], lanes: ['lane'] }), ...parts.flat()].sort(
+    (a, b) => a.at - b.at,
+  );
+
+/** The rules that are broken. Those that are counted apart are in brackets. */
+function verdict(...parts: Part[]) {
+  const { violations, waived } = check(historyOf(...parts));
+  return [...violations.map(({ rule }) => rule), ...waived.map(({ rule }) => `(${rule})`)];
+}
+
+const cases = (table: Record<string, [expected: string[], ...history: Part[]]>) =>
+  test.each(Object.entries(table))('%s', (_, [expected, ...history]) => expect(verdict(...history)).toEqual(expected));
+
+describe('exclusion', () => {
+  const shared = { kind: 'shared' } as const;
+  const two = { kind: 'limited', limit: 2 } as const;
+  const lost = (by: string, at: number) => [read(by, at, false, true), settle(by, at, 'LOCK_LOST')];
+
+  cases({
+    'holders may follow each other': [[], hold('a', 10, 20), hold('b', 21, 30)],
+    'holders of different keys may overlap': [[], hold('a', 10, 20), hold('b', 15, 30, { tokens: { other: 1 } })],
+    'two successes may not overlap': [['exclusion'], hold('a', 10, 20), hold('b', 19, 30)],
+    'each key of a call counts': [['exclusion'], hold('a', 10, 20), hold('b', 19, 30, { tokens: { x: 1, key: 19 } })],
+    'a holder that was told in time may still run': [
+      [],
+      [enter('a', 10), read('a', 12, true, false), ...lost('a', 25)],
+      hold('b', 15, 30),
+    ],
+    'held may not be true once a rival is in': [
+      ['exclusion'],
+      [enter('a', 10), read('a', 16, true, false), ...lost('a', 25)],
+      hold('b', 15, 30),
+    ],
+    'nor may the signal be quiet': [['exclusion'], enter('a', 10), read('a', 16, undefined, false), hold('b', 15, 30)],
+    'a killed holder believes no longer': [[], enter('a', 10), read('a', 12, true, false), hold('b', 15, 30)],
+    'readers may overlap': [[], hold('a', 10, 20, shared), hold('b', 11, 20, shared), hold('c', 12, 20, shared)],
+    'a writer may not join a reader': [['exclusion'], hold('a', 10, 20, shared), hold('b', 15, 30)],
+    'a limit admits that many': [[], hold('a', 10, 20, two), hold('b', 11, 30, two), hold('c', 21, 30, two)],
+    'and no more': [['exclusion'], hold('a', 10, 20, two), hold('b', 11, 30, two), hold('c', 19, 30, two)],
+    'holdAtLeast keeps the key after the handler': [['exclusion'], hold('a', 10, 12, { keep: 50 }), hold('b', 40, 45)],
+    'but no longer than it says': [[], hold('a', 10, 12, { keep: 50 }), hold('b', 61, 65)],
+  });
+
+  describe('when a server forgets its locks', () => {
+    const forgets = fault(20, 30, 'exclusion');
+    const confirmed = { confirmed: true };
+
+    cases({
+      'an overlap is counted apart': [['(exclusion)'], forgets, hold('a', 10, 50), hold('b', 40, 60)],
+      'unless it lasts beyond a lease': [
+        ['exclusion', '(exclusion)'],
+        forgets,
+        hold('a', 10, 31 + LEASE),
+        hold('b', 40, 200),
+      ],
+      'or began before the fault': [['exclusion'], forgets, hold('a', 10, 50), hold('b', 15, 60)],
+      'or both asked after it': [['exclusion'], forgets, hold('a', 35, 50), hold('b', 40, 60)],
+      'or the grant was confirmed by replicas': [
+        ['exclusion'],
+        forgets,
+        hold('a', 10, 50, confirmed),
+        hold('b', 40, 60, confirmed),
+      ],
+      'another fault excuses nothing': [['exclusion'], fault(20, 30, 'ids'), hold('a', 10, 50), hold('b', 40, 60)],
+    });
+  });
+});
+
+describe('losses', () => {
+  const lost = [enter('a', 10), read('a', 20, false, true)];
+
+  cases({
+    'a loss shows in held, the signal and the outcome': [[], lost, settle('a', 30, 'LOCK_LOST')],
+    'it is never a success': [['losses'], lost, settle('a', 30, 'ok')],
+    'it aborts the signal': [['losses'], enter('a', 10), read('a', 20, false, false)],
+    'it is final': [['losses'], lost, read('a', 25, true, true)],
+    'no fault excuses hiding it': [['losses'], fault(5, 40, 'exclusion', 'tokens'), lost, settle('a', 30, 'ok')],
+  });
+});
+
+describe('tokens', () => {
+  const token = (key: number, entry?: Partial<Entry>) => ({ tokens: { key }, ...entry });
+  const reader = { kind: 'shared', asked: 5 } as const;
+  const falling = [hold('a', 10, 15, token(7)), hold('b', 40, 50, token(6))].flat();
+
+  cases({
+    'they may not fall': [['tokens'], falling],
+    'nor for a waiter that asked early': [
+      ['tokens'],
+      hold('a', 10, 15, token(7)),
+      hold('b', 40, 50, token(6, { asked: 5 })),
+    ],
+    'they may not repeat': [['tokens'], hold('a', 10, 20, token(7, reader)), hold('b', 11, 20, token(7, reader))],
+    'they are safe integers': [['tokens'], hold('a', 10, 20, token(2 ** 53))],
+    'readers that asked together may begin in any order': [
+      [],
+      hold('a', 10, 20, token(7, reader)),
+      hold('b', 11, 20, token(6, reader)),
+    ],
+    'a server that forgets its locks must still raise them': [['tokens'], fault(20, 30, 'exclusion'), falling],
+    'a restart that the manual allows for is counted apart': [['(tokens)'], fault(20, 30, 'tokens'), falling],
+    'and from there they must grow again': [['tokens'], fault(2, 3, 'tokens'), falling],
+  });
+});
+
+describe('ids', () => {
+  const owner = [reserve('a', 10), ids('a', 15, 0, 20)];
+  const newcomer = [reserve('b', 50), ids('b', 55, 19, 20)];
+
+  cases({
+    'ranges may touch': [[], owner, ids('b', 55, 20, 20)],
+    'one id in common is a repeat': [['ids'], owner, newcomer],
+    "an application's ids may not go back": [['ids'], ids('a', 10, 100, 5), ids('a', 20, 0, 5)],
+    'a repeat is counted apart if the mark was lost': [['(ids)'], fault(20, 30, 'ids'), owner, newcomer],
+    'but not once its owner has written it back': [['ids'], fault(20, 30, 'ids'), owner, reserve('a', 40), newcomer],
+    'nor if the loss came before the owner': [['ids'], fault(2, 3, 'ids'), owner, newcomer],
+    'nor if it came after the newcomer': [['ids'], fault(52, 53, 'ids'), owner, newcomer],
+  });
+});
+
+describe('progress', () => {
+  const round = [event(10, 'runner', { type: 'calm' }), event(90, 'runner', { type: 'judged' })];
+  const a = [...hold('a', 20, 30), ids('a', 20, 0, 1)];
+
+  cases({
+    'every worker resumes both locks and ids': [[], round, a, hold('b.2', 40, 50), ids('b.2', 40, 1, 1)],
+    'locks alone are not enough': [['progress'], round, a, hold('b', 40, 50)],
+    'a failed call is no work': [
+      ['progress'],
+      round,
+      a,
+      [enter('b', 40), settle('b', 50, 'LOCK_LOST'), ids('b', 40, 1, 1)],
+    ],
+    'nor is a lock from before': [['progress'], round, a, hold('b', 5, 15), ids('b', 40, 1, 1)],
+  });
+
+  test('the time to recover is that of the last worker', () => {
+    expect(check(historyOf(round, a, hold('b', 40, 50), ids('b', 40, 1, 1))).recoveries).toEqual([40]);
+  });
+});
+
+describe('endings', () => {
+  cases({
+    'a documented error is allowed': [[], settle('a', 10, 'BACKEND_UNAVAILABLE')],
+    'any other is not': [['crashes'], settle('a', 10, 'TypeError: undefined is not a function')],
+    'a process may not die unasked': [['crashes'], event(10, 'runner', { type: 'crash', message: 'SIGSEGV' })],
+    'nothing may be left behind': [['leftovers'], event(10, 'runner', { type: 'leftover', message: 'lock:key' })],
+  });
+});
+
+test('a timeline has the faults before a violation and the calls in it, and no bystander', () => {
+  const history = historyOf(
+    fault(2000, 2500),
+    [enter('a', 1000), read('a', 1500, true, false), read('a', 3250, true, false)],
+    hold('b', 3000, 3500),
+    hold('c', 100, 200),
+  );
+  expect(timeline(check(history).violations[0]!, history).split('\n')).toEqual([
+    'the rule "exclusion" is broken. a#1 and b#1 had the key "key" at once.',
+    '   -2.000  a       #1 enters, exclusive, with {"key":1000}',
+    '   -1.000  runner  fault 2000 on servers: restart',
+    '   -0.500  runner  fault 2000 is over',
+    '    0.000  b       #1 enters, exclusive, with {"key":3000}',
+    '    0.250  a       #1 reads held: true, aborted: false',
+    '    0.500  b       #1 ends: ok',
+  ]);
+});

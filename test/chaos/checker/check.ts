@@ -1,0 +1,50 @@
+import type { Event } from '../history.js';
+import { checkExclusion } from './exclusion.js';
+import type { Violation } from './findings.js';
+import { holdsOf, Waivers } from './holds.js';
+import { checkIds } from './ids.js';
+import { checkLosses } from './losses.js';
+import { checkProgress } from './progress.js';
+import { checkTokens } from './tokens.js';
+
+/** The ways in which a call may end. */
+const OUTCOMES = new Set(
+  'ok skipped cancelled LOCK_TIMEOUT LOCK_LOST BACKEND_UNAVAILABLE SHUTTING_DOWN WORKER_ID_UNAVAILABLE'.split(' '),
+);
+
+/** Judges a history that is in order of time. One that is still growing shows no violation that the whole wouldn't. */
+export function check(history: Event[]) {
+  const { lease, workers, lanes } = history.find((event) => event.type === 'begin')!;
+  const holds = holdsOf(history);
+  const waivers = new Waivers(history, lease);
+  const progress = checkProgress(history, workers, lanes);
+  const findings = [
+    ...checkExclusion(holds, waivers),
+    ...checkLosses(holds),
+    ...checkTokens(holds, waivers),
+    ...checkIds(history, waivers),
+    ...progress.violations,
+    ...checkEndings(history),
+  ].sort((a, b) => a.at - b.at);
+
+  let ids = 0;
+  for (const event of history) if (event.type === 'ids') for (const [, count] of event.runs) ids += count;
+  return {
+    violations: findings.filter(({ waived }) => !waived),
+    waived: findings.filter(({ waived }) => waived),
+    locks: holds.length,
+    losses: holds.filter(({ outcome }) => outcome === 'LOCK_LOST').length,
+    ids,
+    recoveries: progress.recoveries,
+  };
+}
+
+function* checkEndings(history: Event[]): Iterable<Violation> {
+  for (const event of history) {
+    const { at } = event;
+    if (event.type === 'crash') yield { rule: 'crashes', at, message: event.message };
+    else if (event.type === 'leftover') yield { rule: 'leftovers', at, message: event.message };
+    else if (event.type === 'settle' && !OUTCOMES.has(event.outcome))
+      yield { rule: 'crashes', at, message: `A call of ${event.by} failed with ${event.outcome}` };
+  }
+}

@@ -1,0 +1,11 @@
+export type Rule = 'exclusion' | 'losses' | 'tokens' | 'ids' | 'progress' | 'leftovers' | 'crashes';
+
+export interface Violation {
+  readonly rule: Rule;
+  readonly at: number;
+  readonly message: string;
+  /** The calls that it is about, each as `<application>#<number>`. */
+  readonly calls?: string[];
+  /** Set if it happened only in a way that the manual allows for under a fault of that time. */
+  readonly waived?: boolean;
+}

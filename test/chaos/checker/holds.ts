@@ -1,0 +1,78 @@
+import type { Entry, Event, Waiver } from '../history.js';
+
+type Reading = Extract<Event, { type: 'read' }>;
+
+/** A call whose handler began. */
+export interface Hold extends Entry {
+  readonly name: string;
+  readonly at: number;
+  readonly readings: Reading[];
+  outcome?: string;
+  /**
+   * It is proved to have believed in its lock from `at` until here: a belief begins before the handler, and doesn't
+   * return once it has ended. `-Infinity` if there is no proof, as when it was paused on its way in.
+   */
+  believedUntil: number;
+}
+
+/** The time in which a fault was at work. One that never healed has no end. */
+export interface Spell {
+  readonly from: number;
+  readonly to: number;
+}
+
+/** In the order in which they began. */
+export function holdsOf(history: Event[]) {
+  const holds = new Map<string, Hold>();
+  for (const event of history) {
+    if (!('call' in event)) continue;
+    const name = `${event.by}#${event.call}`;
+    if (event.type === 'enter') holds.set(name, { ...event, name, readings: [], believedUntil: -Infinity });
+    const hold = holds.get(name);
+    if (hold && event.type === 'read') {
+      hold.readings.push(event);
+      if (event.held ?? !event.aborted) hold.believedUntil = Math.max(hold.believedUntil, event.at);
+    } else if (hold && event.type === 'settle') {
+      hold.outcome = event.outcome;
+      // A success says that the whole handler was protected.
+      if (event.outcome === 'ok') hold.believedUntil = Math.max(hold.believedUntil, event.left!);
+    }
+  }
+  return [...holds.values()];
+}
+
+export function byKey(holds: Hold[]) {
+  const keys = new Map<string, Hold[]>();
+  for (const hold of holds) {
+    for (const key of Object.keys(hold.tokens)) (keys.get(key) ?? keys.set(key, []).get(key)!).push(hold);
+  }
+  return keys;
+}
+
+/** The faults of a history that weaken a promise. */
+export class Waivers {
+  readonly #spells: Record<Waiver, Spell[]> = { exclusion: [], confirmed: [], tokens: [], ids: [] };
+
+  constructor(
+    history: Event[],
+    readonly lease: number,
+  ) {
+    const ends = new Map(history.flatMap((event) => (event.type === 'heal' ? [[event.fault, event.at]] : [])));
+    for (const event of history) {
+      if (event.type !== 'fault') continue;
+      const spell = { from: event.at, to: ends.get(event.fault) ?? Infinity };
+      for (const waiver of event.waives) this.#spells[waiver].push(spell);
+    }
+  }
+
+  of(waiver: Waiver): readonly Spell[] {
+    return this.#spells[waiver];
+  }
+
+  /** Whether a server may have forgotten this grant, and its holder may still be unaware: for a lease, and no longer. */
+  mayBeForgotten(hold: Hold, at: number) {
+    return this.of(hold.confirmed ? 'confirmed' : 'exclusion').some(
+      ({ from, to }) => hold.asked <= to && at >= from && at < to + this.lease,
+    );
+  }
+}

@@ -1,0 +1,60 @@
+// What happened in a run. Every time is a reading of `moment()`, so times from different processes compare.
+import { appendFileSync, openSync, readdirSync, readFileSync } from 'node:fs';
+import { join } from 'node:path';
+
+/** A promise that the manual doesn't make under some fault. `confirmed` is exclusion with `minReplicas`. */
+export type Waiver = 'exclusion' | 'confirmed' | 'tokens' | 'ids';
+
+/** A handler began. It was asked for at `asked`, and its keys stay taken for `keep` ms whatever becomes of it. */
+export interface Entry {
+  type: 'enter';
+  call: number;
+  asked: number;
+  kind: 'exclusive' | 'shared' | 'limited';
+  limit: number;
+  tokens: Record<string, number>;
+  keep?: number;
+  confirmed?: boolean;
+}
+
+export type Happening =
+  // Written by an application:
+  | Entry
+  /** What a holder was told at some moment after `at`. One that only listens to its signal has no `held`. */
+  | { type: 'read'; call: number; held?: boolean; aborted: boolean }
+  /** `outcome` is `ok`, or why not. `left` is from before the handler returned. */
+  | { type: 'settle'; call: number; lane: string; outcome: string; left?: number }
+  /** Ids in the order of their issue, as runs of consecutive numbers. */
+  | { type: 'ids'; slot: number; runs: [first: string, count: number][] }
+  /** The server acknowledged a write to a worker slot. */
+  | { type: 'reserve'; slot: number; asked: number }
+  | { type: 'log'; message: string }
+  // Written by the runner:
+  | { type: 'begin'; lease: number; workers: string[]; lanes: string[] }
+  | { type: 'fault'; fault: number; name: string; target: string; waives: Waiver[] }
+  | { type: 'heal'; fault: number }
+  /** A round's faults have all healed. `judged` follows once work has resumed, or has had its time. */
+  | { type: 'calm' | 'judged' }
+  | { type: 'crash' | 'leftover'; message: string };
+
+/** `by` is `runner`, or a worker's name and the count of its application's starts, such as `w2.5`. */
+export type Event = Happening & { at: number; by: string };
+
+export const workerOf = (application: string) => application.split('.')[0]!;
+
+/** Each event is with the kernel before the call returns, so a process that is killed takes none with it. */
+export function recorder(file: string, by: string) {
+  const descriptor = openSync(file, 'a');
+  return (at: number, happening: Happening) =>
+    appendFileSync(descriptor, `${JSON.stringify({ at, by, ...happening })}\n`);
+}
+
+export type Recorder = ReturnType<typeof recorder>;
+
+/** All events by time. A last line that is still being written, or was cut off by a kill, is left out. */
+export function readHistory(folder: string): Event[] {
+  return readdirSync(folder)
+    .flatMap((name) => readFileSync(join(folder, name), 'utf8').split('\n').slice(0, -1))
+    .map((line) => JSON.parse(line) as Event)
+    .sort((a, b) => a.at - b.at);
+}

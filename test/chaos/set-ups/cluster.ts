@@ -1,0 +1,98 @@
+import { RedisCluster } from '../../support/redis-cluster.js';
+import { isMaster } from '../../support/redis-replicas.js';
+import type { RedisServer } from '../../support/redis-server.js';
+import { sleep, until } from '../../support/time.js';
+import { freeze, type Fault } from '../faults.js';
+import { EVERY_KIND, KEYS, LEASE } from '../lanes.js';
+import type { Random } from '../random.js';
+import { flushAndDisconnect, keysLeft, natMap, restart } from './redis-node.js';
+import type { SetUp } from './set-up.js';
+
+/** Outside a failover fault the nodes wait this long for each other, so that a busy machine causes no failover. */
+const CALM = 120_000;
+const ALERT = 700;
+
+const anyKey = (random: Random) => random.pick([...KEYS.map((key) => `lock:${key}`), '{snowflake}:workers']);
+
+/** Three shards, each with a replica. */
+export const cluster: SetUp = {
+  title: 'Cluster',
+  lanes: [...EVERY_KIND, 'confirmed'],
+  lease: LEASE,
+  async start() {
+    const group = await RedisCluster.start({ replicas: 1, nodeTimeout: ALERT });
+    const { nodes, ports } = group;
+    const setTimeoutOf = (some: RedisServer[], ms: number) =>
+      Promise.all(some.map(({ admin }) => admin.config('SET', 'cluster-node-timeout', ms)));
+    /** Nodes gossip as seldom as they are patient, so they settle on the short timeout. */
+    const settle = async () => {
+      await group.boot();
+      await setTimeoutOf(nodes, CALM);
+      await group.boot();
+    };
+    await settle();
+    const shardOf = async (key: string) => {
+      const master = await group.masterOf(key);
+      return { master, replica: (await group.replicasOf(master))[0]! };
+    };
+    const failover = (name: string, cause: (master: RedisServer, replica: RedisServer) => unknown): Fault => ({
+      name,
+      family: 'failover',
+      waives: ['exclusion', 'ids'],
+      async inject(_, random) {
+        const { master, replica } = await shardOf(anyKey(random));
+        await setTimeoutOf(nodes, ALERT);
+        await cause(master, replica);
+        await until(() => isMaster(replica), 55_000);
+        await settle();
+      },
+    });
+
+    return {
+      ports,
+      strategies(via) {
+        const spec = { kind: 'cluster' as const, ports: ports.map(via), natMap: natMap(ports, via) };
+        return { strategy: spec, confirmed: { ...spec, options: { minReplicas: 1 } } };
+      },
+      leftovers: () => keysLeft(nodes),
+      faults: [
+        flushAndDisconnect(nodes),
+        { name: 'freeze a node', family: 'server', inject: (ms, random) => freeze([random.pick(nodes).program], ms) },
+        {
+          name: 'move a slot',
+          family: 'server',
+          async inject(ms, random) {
+            await group.moveSlot(anyKey(random), () => sleep(ms / 10));
+            await setTimeoutOf(nodes, 3 * ALERT);
+            await settle();
+          },
+        },
+        {
+          name: 'restart a replica without data',
+          family: 'server',
+          inject: async (ms, random) => restart([(await shardOf(anyKey(random))).replica], ms / 2).then(settle),
+        },
+        {
+          name: 'restart a master without data',
+          family: 'server',
+          waives: ['exclusion', 'confirmed', 'ids'],
+          inject: async (ms, random) => restart([(await shardOf(anyKey(random))).master], ms / 10).then(settle),
+        },
+        {
+          name: 'hand a shard over to its replica',
+          family: 'failover',
+          async inject(_, random) {
+            await group.failover(anyKey(random));
+            await setTimeoutOf(nodes, 3 * ALERT);
+            await settle();
+          },
+        },
+        failover('kill a master', (master) => master.kill()),
+        failover('freeze a master until it is replaced', (master) => master.program.freeze()),
+        failover('have a replica take over unasked', (_, replica) =>
+          replica.admin.call('CLUSTER', 'FAILOVER', 'TAKEOVER'),
+        ),
+      ],
+    };
+  },
+};

@@ -1,0 +1,76 @@
+import { execFile } from 'node:child_process';
+import { readdirSync, rmSync, writeFileSync } from 'node:fs';
+import { join } from 'node:path';
+import { promisify } from 'node:util';
+import { freePort } from '../../support/ports.js';
+import { scratchFolder } from '../../support/program.js';
+import { RedisServer } from '../../support/redis-server.js';
+import { sleep } from '../../support/time.js';
+import type { Fault } from '../faults.js';
+
+/** A Redis that keeps what it acknowledged when it is killed, and whose wall clock can be stepped. */
+export class RedisNode extends RedisServer {
+  readonly #clockFile = join(scratchFolder(), 'offset');
+  #offset = 0;
+
+  static override async start() {
+    // A write reaches the kernel before its reply is sent. Only a crash of the machine would need fsync.
+    const node = new RedisNode(await freePort(), ['--appendonly', 'yes', '--appendfsync', 'no']);
+    const library = `${node.#clockFile}.so`;
+    await promisify(execFile)('gcc', ['-shared', '-fPIC', '-o', library, 'test/chaos/set-ups/stepped-clock.c']);
+    writeFileSync(node.#clockFile, new BigInt64Array(1));
+    node.env = { LD_PRELOAD: library, CLOCK_OFFSET_FILE: node.#clockFile };
+    await node.boot();
+    return node;
+  }
+
+  /** The step stays. It fails if the server doesn't show it, so that this is never a fault in name only. */
+  async stepClock(ms: number) {
+    writeFileSync(this.#clockFile, BigInt64Array.of(BigInt((this.#offset += ms))), { flag: 'r+' });
+    const before = Date.now();
+    const [seconds, micros] = await this.admin.time();
+    const time = seconds! * 1000 + micros! / 1000 - this.#offset;
+    if (time < before - 5 || time > Date.now() + 5) throw new Error("The server's clock did not step.");
+  }
+
+  /** Removes the data of a server that was killed. */
+  wipe() {
+    for (const name of readdirSync(this.folder)) rmSync(join(this.folder, name), { recursive: true });
+  }
+}
+
+/** Kills servers, and starts them again after `ms`. */
+export async function restart<Server extends RedisServer>(
+  servers: Server[],
+  ms: number,
+  meanwhile?: (server: Server) => void,
+) {
+  await Promise.all(servers.map((server) => server.kill()));
+  if (meanwhile) servers.forEach(meanwhile);
+  await sleep(ms);
+  await Promise.all(servers.map((server) => server.boot()));
+}
+
+/** What an operator may do to any Redis without weakening a promise. */
+export const flushAndDisconnect = (servers: RedisServer[]): Fault => ({
+  name: 'flush scripts and close every client',
+  family: 'server',
+  async inject(ms) {
+    for (const words of [
+      ['SCRIPT', 'FLUSH'],
+      ...['pubsub', 'normal'].map((type) => ['CLIENT', 'KILL', 'TYPE', type]),
+    ]) {
+      for (const { admin } of servers) await admin.call(words[0]!, words.slice(1));
+      await sleep(ms / 4);
+    }
+  },
+});
+
+export async function keysLeft(servers: RedisServer[]) {
+  const keys = await Promise.all(servers.map(({ admin }) => admin.keys('*')));
+  return keys.flat().filter((key) => !/^\{\w+\}:(token|workers(:redlock)?|node)$/.test(key));
+}
+
+/** Has ioredis dial `via(port)` wherever a Sentinel or a Cluster names `port`. */
+export const natMap = (ports: number[], via: (port: number) => number) =>
+  Object.fromEntries(ports.map((port) => [`127.0.0.1:${port}`, { host: '127.0.0.1', port: via(port) }]));

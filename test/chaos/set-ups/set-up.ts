@@ -1,0 +1,23 @@
+import type { StrategySpec } from '../../support/strategy-spec.js';
+import type { Fault } from '../faults.js';
+import type { Lane } from '../lanes.js';
+
+/** A way to deploy the package. */
+export interface SetUp {
+  readonly title: string;
+  readonly lanes: Lane[];
+  /** The longest that a holder goes on believing without a word from the servers, in milliseconds. */
+  readonly lease: number;
+  start(): Promise<Servers>;
+}
+
+/** The running servers of a set-up. */
+export interface Servers {
+  /** Each port that a worker may dial. */
+  readonly ports: number[];
+  /** How a worker reaches them, given the port that it must dial for each. `confirmed` serves the lane of that name. */
+  strategies(via: (port: number) => number): { strategy: StrategySpec; confirmed?: StrategySpec };
+  readonly faults: Fault[];
+  /** All that they store, other than what is meant to stay: token counters, worker slots and node markers. */
+  leftovers(): Promise<string[]>;
+}

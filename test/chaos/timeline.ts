@@ -1,0 +1,38 @@
+import type { Violation } from './checker/findings.js';
+import type { Event } from './history.js';
+
+const LINES = 30;
+/** How far back faults and warnings are shown, in milliseconds. */
+const LEAD_UP = 5000;
+
+/** A violation, with the faults before it and the doings of those involved. Times are seconds from the violation. */
+export function timeline({ rule, message, at, calls = [] }: Violation, history: Event[]) {
+  const faults = new Map(history.flatMap((event) => (event.type === 'fault' ? [[event.fault, event]] : [])));
+  const involved = new Set(calls.map((call) => call.split('#')[0]));
+  const lastFault = [...faults.values()].findLast((fault) => fault.at <= at)?.at ?? at;
+  const leadsUp = (event: Event) => event.at >= lastFault - LEAD_UP && event.at <= at;
+  const lastSaid = new Map<string, Event>();
+
+  function describe(event: Event) {
+    if (event.type === 'fault') return leadsUp(event) && `fault ${event.fault} on ${event.target}: ${event.name}`;
+    if (event.type === 'heal') return leadsUp(event) && `fault ${event.fault} is over`;
+    if (event.type === 'log') {
+      const relevant = involved.size === 0 || involved.has(event.by);
+      return relevant && leadsUp(event) && event.at > at - LEAD_UP && !/maxHold/.test(event.message) && event.message;
+    }
+    if (!('call' in event) || !calls.includes(`${event.by}#${event.call}`)) return undefined;
+    if (event.type === 'enter') return `#${event.call} enters, ${event.kind}, with ${JSON.stringify(event.tokens)}`;
+    if (event.type === 'settle') return `#${event.call} ends: ${event.outcome}`;
+    // Of a call's readings, the last of each sort.
+    const said = `#${event.call} reads ${event.held === undefined ? '' : `held: ${event.held}, `}aborted: ${event.aborted}`;
+    lastSaid.set(event.by + said, event);
+    return said;
+  }
+
+  const lines = history
+    .flatMap((event) => ((text) => (text ? [{ event, text }] : []))(describe(event)))
+    .filter(({ event, text }) => event.type !== 'read' || lastSaid.get(event.by + text) === event)
+    .filter(({ event }, index, all) => event.type !== 'log' || index >= all.length - LINES)
+    .map(({ event, text }) => `${((event.at - at) / 1000).toFixed(3).padStart(9)}  ${event.by.padEnd(7)} ${text}`);
+  return [`the rule "${rule}" is broken. ${message}`, ...lines].join('\n');
+}
