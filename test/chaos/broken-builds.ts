@@ -20,14 +20,15 @@ export const BROKEN_BUILDS: BrokenBuild[] = [
     without: 'the local deadline',
     rule: 'exclusion',
     file: 'lock/claim.js',
-    find: /now >= this\.#leaseEnd/g,
-    replace: 'false',
+    find: /since \+ lease - margin\(lease\)/g,
+    replace: 'Infinity',
   },
   {
     without: 'the owner check of a release',
     rule: 'exclusion',
     file: 'strategies/redis/lock.lua.js',
     find: /elseif token then(?=\s+call\('DEL', lock\))/g,
+    // A waiter that gives up still only leaves the queue. Anyone else deletes the lock, whoever has it.
     replace:
       'elseif value and not hasShares(value) and not call("ZSCORE", helper(lock, "queue"), kind .. " " .. limit .. " " .. ttl .. " " .. owner) then',
   },

@@ -2,12 +2,13 @@ import { mkdirSync, mkdtempSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
 import { moment, sleep, until } from '../support/time.js';
 import { check } from './checker/check.js';
-import { WORKER_FAULTS, type Fault } from './faults.js';
+import type { Fault } from './fault.js';
 import { readHistory, recorder } from './history.js';
 import { Random } from './random.js';
 import { schedule, type Blow } from './schedule.js';
 import type { SetUp } from './set-ups/set-up.js';
 import { timeline } from './timeline.js';
+import { WORKER_FAULTS } from './worker-faults.js';
 import { Worker } from './worker.js';
 
 const WORKERS = ['w1', 'w2', 'w3'];

@@ -1,4 +1,4 @@
-import type { Fault } from './faults.js';
+import type { Fault } from './fault.js';
 import { LEASE } from './lanes.js';
 import { Random } from './random.js';
 

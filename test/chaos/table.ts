@@ -1,4 +1,4 @@
-import { FAMILIES } from './faults.js';
+import { FAMILIES } from './fault.js';
 import type { Result } from './runner.js';
 
 const count = (number: number) => number.toLocaleString('en-US');

@@ -2,7 +2,7 @@ import { RedisCluster } from '../../support/redis-cluster.js';
 import { isMaster } from '../../support/redis-replicas.js';
 import type { RedisServer } from '../../support/redis-server.js';
 import { sleep, until } from '../../support/time.js';
-import { freeze, type Fault } from '../faults.js';
+import { freeze, type Fault } from '../fault.js';
 import { EVERY_KIND, KEYS, LEASE } from '../lanes.js';
 import type { Random } from '../random.js';
 import { flushAndDisconnect, keysLeft, natMap, restart } from './redis-node.js';

@@ -1,7 +1,7 @@
 import { cpSync } from 'node:fs';
 import { scratchFolder } from '../../support/program.js';
 import { sleep } from '../../support/time.js';
-import { freeze } from '../faults.js';
+import { freeze } from '../fault.js';
 import { EVERY_KIND, LEASE } from '../lanes.js';
 import { flushAndDisconnect, keysLeft, RedisNode, restart } from './redis-node.js';
 import type { SetUp } from './set-up.js';

@@ -6,7 +6,7 @@ import { freePort } from '../../support/ports.js';
 import { scratchFolder } from '../../support/program.js';
 import { RedisServer } from '../../support/redis-server.js';
 import { sleep } from '../../support/time.js';
-import type { Fault } from '../faults.js';
+import type { Fault } from '../fault.js';
 
 /** A Redis that keeps what it acknowledged when it is killed, and whose wall clock can be stepped. */
 export class RedisNode extends RedisServer {

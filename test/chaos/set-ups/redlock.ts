@@ -1,5 +1,5 @@
 import { sleep } from '../../support/time.js';
-import { freeze } from '../faults.js';
+import { freeze } from '../fault.js';
 import { LEASE } from '../lanes.js';
 import type { Random } from '../random.js';
 import { flushAndDisconnect, keysLeft, RedisNode, restart } from './redis-node.js';

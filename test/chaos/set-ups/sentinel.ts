@@ -1,7 +1,7 @@
 import { RedisSentinels } from '../../support/redis-sentinel.js';
 import type { RedisServer } from '../../support/redis-server.js';
 import { sleep, until } from '../../support/time.js';
-import { freeze, type Fault } from '../faults.js';
+import { freeze, type Fault } from '../fault.js';
 import { EVERY_KIND, LEASE } from '../lanes.js';
 import { flushAndDisconnect, keysLeft, natMap, restart } from './redis-node.js';
 import type { SetUp } from './set-up.js';

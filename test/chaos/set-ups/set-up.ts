@@ -1,5 +1,5 @@
 import type { StrategySpec } from '../../support/strategy-spec.js';
-import type { Fault } from '../faults.js';
+import type { Fault } from '../fault.js';
 import type { Lane } from '../lanes.js';
 
 /** A way to deploy the package. */

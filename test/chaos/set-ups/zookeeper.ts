@@ -2,7 +2,7 @@ import { text } from 'node:stream/consumers';
 import { spawn } from 'node:child_process';
 import { sleep } from '../../support/time.js';
 import { jars, QUICK_START, ZooKeeperEnsemble, type ZooKeeperServer } from '../../support/zookeeper-server.js';
-import { freeze } from '../faults.js';
+import { freeze } from '../fault.js';
 import { EVERY_KIND, LEASE } from '../lanes.js';
 import type { SetUp } from './set-up.js';
 

@@ -1,25 +1,7 @@
 import type { Proxy } from '../support/proxy.js';
 import { sleep } from '../support/time.js';
-import type { Waiver } from './history.js';
-import type { Random } from './random.js';
+import { freeze, type Fault } from './fault.js';
 import type { Worker } from './worker.js';
-
-export const FAMILIES = ['process', 'clock', 'network', 'server', 'failover'] as const;
-
-/** Something that goes wrong with a `Target`. */
-export interface Fault<Target = unknown> {
-  readonly name: string;
-  readonly family: (typeof FAMILIES)[number];
-  readonly waives?: Waiver[];
-  /** Brings it about, lets it last for about `ms`, and resolves once its cause is gone. */
-  inject(ms: number, random: Random, target: Target): Promise<unknown>;
-}
-
-export async function freeze(programs: { freeze(): void; thaw(): void }[], ms: number) {
-  for (const program of programs) program.freeze();
-  await sleep(ms);
-  for (const program of programs) program.thaw();
-}
 
 /** A fault on a worker's way to every server, or to some of them. */
 const network = (name: string, spoil: (proxy: Proxy, ms: number) => void): Fault<Worker> => ({
