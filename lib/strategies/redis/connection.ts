@@ -49,6 +49,8 @@ export class Connection {
   /** Why it is down, once that is known. It is kept until the connection is up again. */
   problem: BackendUnavailableError | undefined;
   #closed = false;
+  /** Whether the present socket has had an error. Those after the first are only its consequences. */
+  #broken = false;
   #revival: NodeJS.Timeout | undefined;
 
   constructor(template: Redis, prepare: (client: Redis) => Promise<unknown>, onChange: () => void) {
@@ -60,12 +62,13 @@ export class Connection {
       if (up) this.problem = undefined;
       onChange();
     };
-    client.on('error', (error) => (this.problem = this.unavailable(error)));
+    client.on('error', (error) => this.#blame(error));
     client.on('close', () => {
       // ioredis 5 leaves this timer running, to end the next connection or keep the process alive.
       const timers = client as unknown as { socketTimeoutTimer: NodeJS.Timeout | undefined };
       clearTimeout(timers.socketTimeoutTimer);
       timers.socketTimeoutTimer = undefined;
+      this.#broken = false;
       setUp(false);
     });
     // ioredis 5 gives up for good if a failover is announced while it is asking the Sentinels.
@@ -78,7 +81,8 @@ export class Connection {
         // If ioredis fails to select the database it carries on in database 0, where our locks would exclude nobody.
         if (client.options.db) await client.select(client.options.db);
         await prepare(client);
-        setUp(client.status === 'ready');
+        // ioredis 5 sends commands behind a failed login, which a server answers as its default user.
+        setUp(client.status === 'ready' && client.stream.writable);
       } catch (error) {
         this.reconnect(error);
       }
@@ -93,7 +97,7 @@ export class Connection {
   /** Replaces the connection, unless that is under way. */
   reconnect(cause?: unknown): void {
     if (this.#closed || this.client.status !== 'ready') return;
-    this.problem = this.unavailable(cause);
+    this.#blame(cause);
     this.client.disconnect(true);
   }
 
@@ -102,6 +106,11 @@ export class Connection {
     this.up = false;
     clearTimeout(this.#revival);
     this.client.disconnect();
+  }
+
+  #blame(cause: unknown): void {
+    if (!this.#broken) this.problem = this.unavailable(cause);
+    this.#broken = this.client.status === 'connect' || this.client.status === 'ready';
   }
 }
 
@@ -119,4 +128,4 @@ function addressOf({ sentinels, name, path, host, port }: RedisOptions): string 
   return `${sentinels.map((sentinel) => `${sentinel.host}:${sentinel.port}`).join(', ')} (Sentinels of ${name})`;
 }
 
-function ignore(): void {}
+export function ignore(): void {}
