@@ -55,16 +55,20 @@ describe('a grant', () => {
   });
 
   test('that is handed over and read too late does the same', async () => {
-    const { app, behindProxy } = stage();
+    const { app, behindProxy, name } = stage();
     const [{ proxy, locks }, rival] = [await behindProxy(), await app()];
     const first = await rival.acquire('key');
     const call = locks.withLock('key', (lock) => lock.fencingToken, { ttl: 1500 });
     await untilWaiting(rival, 1);
+    const queue = () => server.admin.zrange(`{${name}}:queue`, '0', '-1');
+    const [place] = await queue();
     proxy.hold();
     await first.release();
     const second = await rival.acquire('key');
     proxy.heal();
-    await untilWaiting(rival, 1);
+    // A look that was held up takes the old place again, which the release of the late grant must remove.
+    await until(async () => (await queue()).some((entry) => entry !== place));
+    expect(await queue()).not.toContain(place);
     await second.release();
     expect(await call).toBeGreaterThan(second.fencingToken);
   });

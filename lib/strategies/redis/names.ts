@@ -1,4 +1,7 @@
+import { randomBytes } from 'node:crypto';
+import { hostname } from 'node:os';
 import { invalid } from '../../option-checks.js';
+import type { LockHolder } from '../strategy.js';
 
 /** A hash tag: the text between the first `{` and the next `}`, which alone decides a key's Cluster slot. */
 const HASH_TAG = /^[^{]*\{[^}]+\}/;
@@ -42,6 +45,23 @@ export class Names {
   counterTagged(tag: string): string {
     return `${this.#base}{${tag}}:token`;
   }
+}
+
+export function prefixOf(where: string, prefix: unknown): string | undefined {
+  if (prefix === undefined || typeof prefix === 'string') return prefix;
+  throw invalid(`prefix in ${where}`, prefix, 'a string');
+}
+
+/** A new name for one application in this process. It ends each of its owners, and its channel. */
+export function processName(): string {
+  return `${randomBytes(9).toString('base64url')}/${process.pid}/${hostname()}`;
+}
+
+/** A token follows the server's clock in microseconds, so it also tells when its grant was made. */
+export function holderOf(holder: string): LockHolder {
+  const [, token, pid, host] = /^(\d+) \d+:[^/]*\/(\d+)\/(.*)$/s.exec(holder) ?? [];
+  if (host === undefined) return {};
+  return { host, pid: Number(pid), since: new Date(Number(token) / 1000), fencingToken: Number(token) };
 }
 
 function escape(character: string): string {

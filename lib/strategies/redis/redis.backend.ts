@@ -1,11 +1,10 @@
-import { randomBytes } from 'node:crypto';
-import { hostname } from 'node:os';
 import type { Cluster, Redis } from 'ioredis';
-import type { Backend, LockHolder, LockRequest, LockState, Ticket, TicketObserver } from '../strategy.js';
+import type { Backend, LockRequest, LockState, Ticket, TicketObserver } from '../strategy.js';
 import { ClusterTopology } from './cluster.js';
+import { ignore } from './connection.js';
 import type { Link, LinkOptions } from './link.js';
 import { CHANNEL, LOCK_SCRIPT } from './lock.lua.js';
-import type { Names } from './names.js';
+import { holderOf, processName, type Names } from './names.js';
 import { RedisTicket, type TicketHost } from './redis.ticket.js';
 import { OneMaster, type Topology } from './topology.js';
 import { WaitingRoom } from './waiting-room.js';
@@ -28,7 +27,7 @@ export class RedisBackend implements Backend, TicketHost {
     private readonly names: Names,
     minReplicas: number,
   ) {
-    const name = `${randomBytes(9).toString('base64url')}/${process.pid}/${hostname()}`;
+    const name = processName();
     const options: LinkOptions = {
       script: LOCK_SCRIPT,
       args: [name, ...names.around],
@@ -141,12 +140,3 @@ export class RedisBackend implements Backend, TicketHost {
     );
   }
 }
-
-/** A token follows the server's clock in microseconds, so it also tells when its grant was made. */
-export function holderOf(holder: string): LockHolder {
-  const [, token, pid, host] = /^(\d+) \d+:[^/]*\/(\d+)\/(.*)$/s.exec(holder) ?? [];
-  if (host === undefined) return {};
-  return { host, pid: Number(pid), since: new Date(Number(token) / 1000), fencingToken: Number(token) };
-}
-
-function ignore(): void {}

@@ -1,7 +1,7 @@
-import { integer, invalid, optionsOf } from '../../option-checks.js';
+import { integer, optionsOf } from '../../option-checks.js';
 import type { Strategy } from '../strategy.js';
 import { ADDRESS_OPTIONS, endpointOf, type RedisAddress } from './endpoint.js';
-import { Names } from './names.js';
+import { Names, prefixOf } from './names.js';
 import { RedisBackend } from './redis.backend.js';
 import { untilReady, warnOfEviction } from './start-up.js';
 
@@ -16,11 +16,11 @@ export interface RedisStrategyOptions extends RedisAddress {
 /** Locks and worker slots on one Redis master, a master found through Sentinel, or a Cluster. */
 export function redis(options: RedisStrategyOptions): Strategy {
   const {
-    prefix,
+    prefix: given,
     minReplicas = 0,
     ...address
   } = optionsOf('redis()', options, [...ADDRESS_OPTIONS, 'prefix', 'minReplicas']);
-  if (prefix !== undefined && typeof prefix !== 'string') throw invalid('prefix in redis()', prefix, 'a string');
+  const prefix = prefixOf('redis()', given);
   const replicas = integer('minReplicas in redis()', minReplicas, 0, 100);
   const endpoint = endpointOf('redis()', address);
   return {

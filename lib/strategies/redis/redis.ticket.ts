@@ -1,6 +1,7 @@
 import type { BackendUnavailableError } from '../../errors.js';
 import type { Place } from '../../line.js';
 import type { LockRequest, Ticket, TicketObserver } from '../strategy.js';
+import { ignore } from './connection.js';
 import type { Step } from './link.js';
 import type { Topology } from './topology.js';
 import type { Waiter, WaitingRoom } from './waiting-room.js';
@@ -28,7 +29,8 @@ export class RedisTicket implements Ticket, Waiter {
   #asksInFlight = 0;
   #room: WaitingRoom | undefined;
   #place: Place<Waiter> | undefined;
-  #wasGranted = false;
+  /** Whether the queue is known to have no place of this ticket's. An ask that crosses a hand-off can take one again. */
+  #dequeued = false;
   #keepUntil = 0;
   #kept = false;
   #releaseAnswered = false;
@@ -131,7 +133,7 @@ export class RedisTicket implements Ticket, Waiter {
 
   #granted(token: number, since: number): void {
     this.state = 'granted';
-    this.#wasGranted = true;
+    this.#dequeued = this.#asksInFlight === 0;
     this.#leaveRoom();
     this.observer.held(token, since, this.request.ttl);
   }
@@ -166,7 +168,7 @@ export class RedisTicket implements Ticket, Waiter {
     this.#send({
       unconfirmed: true,
       encode: () => {
-        if (this.#wasGranted && !this.#kept) return ['release', `${this.id}`];
+        if (this.#dequeued && !this.#kept) return ['release', `${this.id}`];
         return ['release', `${this.id}`, this.#kept ? this.#keepFor() : 0, `${ttl}`, kind, `${limit}`];
       },
       answered: (unfinished) => {
@@ -195,5 +197,3 @@ export class RedisTicket implements Ticket, Waiter {
     });
   }
 }
-
-function ignore(): void {}

@@ -1,4 +1,5 @@
 import { BackendUnavailableError } from '../../errors.js';
+import { ignore } from '../redis/connection.js';
 import type { Node } from './node.js';
 import type { Judge, Quorum } from './quorum.js';
 import type { Tokens } from './tokens.js';
@@ -142,5 +143,3 @@ export class Attempt {
 }
 
 const NO_COPY = new Error('Too few of those that answer have the lock, or can be given it.');
-
-function ignore(): void {}

@@ -1,4 +1,4 @@
-import { holderOf } from '../redis/redis.backend.js';
+import { holderOf } from '../redis/names.js';
 import type { LockState } from '../strategy.js';
 import type { Judge, Quorum } from './quorum.js';
 

@@ -1,3 +1,4 @@
+import { ignore } from '../redis/connection.js';
 import type { StrategyContext } from '../strategy.js';
 import type { Greeting, Node } from './node.js';
 import type { Tokens } from './tokens.js';
@@ -106,5 +107,3 @@ export function sameServer(first: number, second: number): string {
 function isSameServer(a: Greeting | undefined, b: Greeting): boolean {
   return a !== undefined && (a.run && b.run ? a.run === b.run : a.id === b.id);
 }
-
-function ignore(): void {}

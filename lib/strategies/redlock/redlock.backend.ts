@@ -1,8 +1,6 @@
-import { randomBytes } from 'node:crypto';
-import { hostname } from 'node:os';
 import type { Redis } from 'ioredis';
 import { CHANNEL } from '../redis/lock.lua.js';
-import { Names } from '../redis/names.js';
+import { Names, processName } from '../redis/names.js';
 import type { Backend, LockRequest, LockState, StrategyContext, Ticket, TicketObserver } from '../strategy.js';
 import { Attempt } from './attempt.js';
 import { inspect } from './inspect.js';
@@ -34,7 +32,7 @@ export class RedlockBackend implements Backend, TicketHost {
 
   constructor(templates: readonly Redis[], { keyPrefix, namespace, prefix, maxTtl, logger }: RedlockSettings) {
     const names = (this.#names = new Names(keyPrefix, namespace, prefix));
-    const name = `${randomBytes(9).toString('base64url')}/${process.pid}/${hostname()}`;
+    const name = processName();
     // Outside the namespace: a new application on servers that are in use is no new set.
     const marker = `${keyPrefix}{redlock}:node`;
     const options: NodeOptions = {

@@ -2,6 +2,7 @@ import type { Redis } from 'ioredis';
 import { InvalidOptionsError } from '../../errors.js';
 import { duration, invalid, optionsOf, type Duration } from '../../option-checks.js';
 import { ADDRESS_OPTIONS, endpointOf, type Endpoint, type RedisAddress, type RedisClient } from '../redis/endpoint.js';
+import { prefixOf } from '../redis/names.js';
 import type { Strategy } from '../strategy.js';
 import { sameServer } from './membership.js';
 import { RedlockBackend } from './redlock.backend.js';
@@ -19,15 +20,15 @@ export interface RedlockOptions {
 
 /** Exclusive locks and worker slots on a majority of independent Redis servers. */
 export function redlock(options: RedlockOptions): Strategy {
-  const { nodes, maxTtl: longest = '60s', prefix } = optionsOf('redlock()', options, ['nodes', 'maxTtl', 'prefix']);
+  const { nodes, ...given } = optionsOf('redlock()', options, ['nodes', 'maxTtl', 'prefix']);
   if (!Array.isArray(nodes)) throw invalid('nodes in redlock()', nodes, 'an array of URLs, options or clients');
   if (nodes.length < 3) {
     throw new InvalidOptionsError(
       `redlock() needs at least three nodes to outlive one, but has ${nodes.length}. For one server, use redis().`,
     );
   }
-  if (prefix !== undefined && typeof prefix !== 'string') throw invalid('prefix in redlock()', prefix, 'a string');
-  const maxTtl = duration('maxTtl in redlock()', longest, 500);
+  const prefix = prefixOf('redlock()', given.prefix);
+  const maxTtl = duration('maxTtl in redlock()', given.maxTtl ?? '60s', 500);
   const endpoints = Array.from(nodes, (node, index) => endpointOfNode(`nodes[${index}] of redlock()`, node));
   return {
     name: 'redlock',

@@ -1,5 +1,6 @@
 import type { BackendUnavailableError } from '../../errors.js';
 import { Line, type Place } from '../../line.js';
+import { ignore } from '../redis/connection.js';
 import { graceAfter, pauseAfter, type Quorum } from './quorum.js';
 import type { RedlockTicket } from './redlock.ticket.js';
 
@@ -165,5 +166,3 @@ export class Room {
     return this.#places.delete(ticket);
   }
 }
-
-function ignore(): void {}

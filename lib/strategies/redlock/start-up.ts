@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { InvalidOptionsError } from '../../errors.js';
+import { ignore } from '../redis/connection.js';
 import { untilReady, warnOfEviction } from '../redis/start-up.js';
 import type { StrategyContext } from '../strategy.js';
 import type { Node } from './node.js';
@@ -40,5 +41,3 @@ export async function startUp(
 function isSilent({ ready, refusal, link: { commands, subscriber } }: Node): boolean {
   return ready ? !subscriber.up && !subscriber.problem : !refusal && !commands.problem;
 }
-
-function ignore(): void {}
