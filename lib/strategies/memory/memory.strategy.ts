@@ -25,6 +25,8 @@ interface Queue {
   readonly waiters: Line<MemoryTicket>;
   /** The kind that all its holders are of. */
   kind: LockRequest['kind'];
+  /** Frees a key that is kept past its release. It keeps the process alive only for a waiter. */
+  timer?: NodeJS.Timeout;
 }
 
 let lastToken = 0;
@@ -85,7 +87,10 @@ class MemoryTicket implements Ticket {
     backend.tickets.add(this);
     if (this.#queue.waiters.size === 0 && this.#allowed()) this.#grant();
     else {
-      if (request.queue) this.#place = this.#queue.waiters.join(this);
+      if (request.queue) {
+        this.#place = this.#queue.waiters.join(this);
+        this.#queue.timer?.ref();
+      }
       observer.busy();
     }
   }
@@ -107,9 +112,14 @@ class MemoryTicket implements Ticket {
   leaveAt(moment: number): void {
     this.backend.tickets.delete(this);
     const left = Math.max(moment, this.#keptUntil) - performance.now();
-    if (left > 0) return void setTimeout(() => this.leaveAt(moment), Math.ceil(left)).unref();
-
     const { holders, waiters } = this.#queue;
+    if (left > 0) {
+      this.#queue.timer?.unref();
+      this.#queue.timer = setTimeout(() => this.leaveAt(moment), Math.ceil(left));
+      if (waiters.size === 0) this.#queue.timer.unref();
+      return;
+    }
+
     if (!holders.delete(this) && !this.#place) return;
     this.#leaveLine();
     while (waiters.first && waiters.first.#allowed()) waiters.first.#grant();
@@ -136,5 +146,6 @@ class MemoryTicket implements Ticket {
   #leaveLine(): void {
     if (this.#place) this.#queue.waiters.leave(this.#place);
     this.#place = undefined;
+    if (this.#queue.waiters.size === 0) this.#queue.timer?.unref();
   }
 }
