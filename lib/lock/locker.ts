@@ -68,7 +68,8 @@ export class Locker {
 
     let outcome: { result: unknown } | { cause: unknown };
     try {
-      const result = await within(lock, () => handler(lock));
+      // A query builder runs only once it is resolved, so that too has to happen within the lock's frame.
+      const result = await within(lock, () => Promise.resolve(handler(lock)));
       if (isObservable(result) && lock.held) return lockedStream(result, lock, settings);
       outcome = { result };
     } catch (cause) {

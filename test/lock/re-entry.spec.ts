@@ -32,6 +32,14 @@ test('nested calls that run side by side take turns, at every depth', async () =
   expect(overlaps).toEqual(Array(9).fill(1));
 });
 
+test('a query builder that a handler returns, and that runs only when awaited, is part of the call', async () => {
+  const query: PromiseLike<unknown> = {
+    // oxlint-disable-next-line unicorn/no-thenable
+    then: (...callbacks) => locks.withLock('key', () => 'nested', { wait: 0 }).then(...callbacks),
+  };
+  expect(await locks.withLock('key', () => query)).toBe('nested');
+});
+
 test('a turn that is given up passes to the next', async () => {
   await locks.withLock('key', async () => {
     const first = gate();
