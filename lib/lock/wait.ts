@@ -73,8 +73,8 @@ export class Wait implements ClaimListener, Alarm {
 
   end(): void {
     this.settings.server.alarms.clear(this);
-    if (this.settings.signal) waitsBySignal.get(this.settings.signal)?.delete(this);
-    if (this.#hangUp) waitsBySignal.get(this.#hangUp)?.delete(this);
+    if (this.settings.signal) this.#stopListeningTo(this.settings.signal);
+    if (this.#hangUp) this.#stopListeningTo(this.#hangUp);
   }
 
   changed(): void {
@@ -149,6 +149,14 @@ export class Wait implements ClaimListener, Alarm {
       signal.addEventListener('abort', Wait.#onAbort, { once: true });
     }
     waitsBySignal.get(signal)!.add(this);
+  }
+
+  /** The listener goes with the last call: Node never collects a signal from `AbortSignal.any()` that has one. */
+  #stopListeningTo(signal: AbortSignal): void {
+    const waits = waitsBySignal.get(signal);
+    if (!waits?.delete(this) || waits.size > 0) return;
+    waitsBySignal.delete(signal);
+    signal.removeEventListener('abort', Wait.#onAbort);
   }
 
   #aborted(signal: AbortSignal): void {

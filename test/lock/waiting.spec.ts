@@ -106,6 +106,19 @@ describe('a signal', () => {
     expect(new Set(await Promise.all(waiters))).toEqual(new Set(['reason']));
     expect([holder.held, (await locks.inspect('key')).waiting]).toEqual([true, 0]);
   });
+
+  // Node never collects a signal from AbortSignal.any() that has a listener.
+  test('keeps its listener for as long as a call waits, and no longer', async () => {
+    const { locks } = await startApp();
+    const { signal } = new AbortController();
+    const holder = await locks.acquire('key');
+    const waiter = locks.acquire('key', { signal });
+    await locks.acquire('other', { signal });
+    expect(getEventListeners(signal, 'abort')).toHaveLength(1);
+    await holder.release();
+    await waiter;
+    expect(getEventListeners(signal, 'abort')).toHaveLength(0);
+  });
 });
 
 test("onBusy: 'skip' resolves to undefined on a taken lock, but passes on a timeout from within", async () => {
