@@ -155,6 +155,21 @@ describe('waiters ahead', () => {
   });
 });
 
+test('a caller with a short ttl who leaves before its answer costs no other waiter its place', async () => {
+  const { app } = stage();
+  const [locks, rival] = [await app(), await app()];
+  const lock = await rival.acquire('key', { ttl: '10 min' });
+  const patient = locks.acquire('key', { ttl: '10 min' });
+  await untilWaiting(rival, 1);
+  const cancel = new AbortController();
+  const hasty = locks.acquire('key', { ttl: 500, signal: cancel.signal });
+  process.nextTick(() => cancel.abort('left')); // Just after the request is written.
+  await expect(hasty).rejects.toBe('left');
+  await sleep(2 * 500);
+  await lock.release();
+  expect((await patient).held).toBe(true);
+});
+
 test('a dead holder of a share frees only its own', async () => {
   const { app, child } = stage();
   const [locks, doomed] = [await app(), await child()];
@@ -247,6 +262,16 @@ test("one key's error fails no other call of its batch", async () => {
   const [bad, good] = await Promise.allSettled([locks.tryAcquire('key'), locks.tryAcquire('other')]);
   expect(bad).toMatchObject({ reason: { code: 'BACKEND_UNAVAILABLE', message: expect.stringContaining('WRONGTYPE') } });
   expect(good).toMatchObject({ value: { held: true } });
+});
+
+test('a release that the server refuses for good is given up once its lease is over', async () => {
+  const { app, name } = stage();
+  const locks = await app();
+  await server.admin.hset(name, 'not', 'a lock');
+  await expect(locks.tryAcquire('key', { ttl: 500 })).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
+  const refusals = async () => /errorstat_WRONGTYPE:count=\d+/.exec(await server.admin.info('errorstats'))![0];
+  // Tries are a second apart at most.
+  await until(async () => (await refusals()) === (await sleep(1500).then(refusals)), 15_000);
 });
 
 test('through a restart with no data, holders are told, calls are refused and then work again, and tokens grow', async () => {

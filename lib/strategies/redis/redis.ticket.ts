@@ -1,7 +1,6 @@
 import type { BackendUnavailableError } from '../../errors.js';
 import type { Place } from '../../line.js';
 import type { LockRequest, Ticket, TicketObserver } from '../strategy.js';
-import { ignore } from './connection.js';
 import type { Step } from './link.js';
 import type { Topology } from './topology.js';
 import type { Waiter, WaitingRoom } from './waiting-room.js';
@@ -29,11 +28,12 @@ export class RedisTicket implements Ticket, Waiter {
   #asksInFlight = 0;
   #room: WaitingRoom | undefined;
   #place: Place<Waiter> | undefined;
-  /** Whether the queue is known to have no place of this ticket's. An ask that crosses a hand-off can take one again. */
-  #dequeued = false;
+  /** Whether it is known to have no place. A hand-over doesn't show that: it may have expired, and a repeat queued again. */
+  #outOfQueue = false;
   #keepUntil = 0;
   #kept = false;
   #releaseAnswered = false;
+  #releaseUntil: number | undefined;
 
   constructor(
     private readonly host: TicketHost,
@@ -89,12 +89,14 @@ export class RedisTicket implements Ticket, Waiter {
       },
       answered: (reply, sentAt) => {
         this.#asksInFlight--;
-        if (this.state === 'asking') this.#acquired(reply as AcquireReply, sentAt, check);
+        if (this.state === 'asking') return this.#acquired(reply as AcquireReply, sentAt, check);
+        this.#tellRoom(Array.isArray(reply) && reply[0] === 'joined');
         // A request that had to be sent again can overtake its release.
-        else if (this.#releaseAnswered) this.#sendRelease(ignore, ignore);
+        if (this.#releaseAnswered) this.#sendRelease(ignore, ignore);
       },
       failed: (error) => {
         this.#asksInFlight--;
+        this.#tellRoom(false);
         if (this.state !== 'asking') return;
         this.host.askLater(this);
         this.observer.failed(error);
@@ -104,6 +106,7 @@ export class RedisTicket implements Ticket, Waiter {
 
   #acquired(reply: AcquireReply, sentAt: number, check: boolean): void {
     if (typeof reply === 'number') {
+      this.#outOfQueue = this.#asksInFlight === 0;
       // The queue was empty, so whoever waits here isn't in it.
       this.#granted(reply, sentAt);
       return this.host.rooms.get(this.lock)?.rejoin();
@@ -125,15 +128,21 @@ export class RedisTicket implements Ticket, Waiter {
 
   #queued(nextLook: number, joined: boolean): void {
     const room = (this.#room ??= this.host.roomOf(this.lock));
-    if (joined) room.rejoin();
+    this.#tellRoom(joined, nextLook);
     this.#place ??= room.line.join(this);
+  }
+
+  /** A request sets how long the server keeps all of this process's places, even if its own caller has left since. */
+  #tellRoom(joined: boolean, nextLook = Infinity): void {
+    const room = this.host.rooms.get(this.lock);
+    if (!room || !this.request.queue) return;
+    if (joined) room.rejoin();
     room.seenFor = Math.min(room.seenFor, this.request.ttl);
     room.lookWithin(nextLook);
   }
 
   #granted(token: number, since: number): void {
     this.state = 'granted';
-    this.#dequeued = this.#asksInFlight === 0;
     this.#leaveRoom();
     this.observer.held(token, since, this.request.ttl);
   }
@@ -168,7 +177,7 @@ export class RedisTicket implements Ticket, Waiter {
     this.#send({
       unconfirmed: true,
       encode: () => {
-        if (this.#dequeued && !this.#kept) return ['release', `${this.id}`];
+        if (this.#outOfQueue && !this.#kept) return ['release', `${this.id}`];
         return ['release', `${this.id}`, this.#kept ? this.#keepFor() : 0, `${ttl}`, kind, `${limit}`];
       },
       answered: (unfinished) => {
@@ -176,7 +185,13 @@ export class RedisTicket implements Ticket, Waiter {
         if (unfinished) this.#sendRelease(done, failed);
         else done();
       },
-      failed,
+      failed: (error) => {
+        // A refusal can be for good. In time the lease runs out by itself, and a place is given back at its turn.
+        const now = performance.now();
+        this.#releaseUntil ??= Math.max(now + ttl, this.#keepUntil);
+        if (now < this.#releaseUntil) failed(error);
+        else done();
+      },
     });
   }
 
@@ -197,3 +212,5 @@ export class RedisTicket implements Ticket, Waiter {
     });
   }
 }
+
+function ignore(): void {}
