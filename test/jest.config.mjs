@@ -9,6 +9,8 @@ export default {
   moduleNameMapper: {
     '^nestjs-distributed$': '<rootDir>/lib/index.ts',
     '^nestjs-distributed/(.*)$': '<rootDir>/lib/$1',
+    // Fastify's plug-ins require ESM-only versions, which jest can't do before Node 24. Express has CommonJS ones.
+    '^(path-to-regexp|content-disposition)$': '<rootDir>/node_modules/$1',
     '^(\\.{1,2}/.*)\\.js$': ['$1.js', '$1.ts'],
   },
   setupFilesAfterEnv: ['<rootDir>/test/support/jest-setup.ts'],
