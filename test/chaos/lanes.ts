@@ -14,9 +14,9 @@ export const LANES = {
   shared: (random) => ({ keys: ['book'], options: { shared: random.chance(0.7) } }),
   limit: (random) => ({ keys: ['pool'], options: random.chance(0.9) ? { limit: 2 } : {} }),
   holdAtLeast: () => ({ keys: ['job'], options: { holdAtLeast: 120 } }),
-  confirmed: (random) => ({
-    keys: [random.pick(['safe', 'sound'])],
-    options: { strategy: 'confirmed', ...random.pick([{}, {}, { shared: true }, { limit: 2 }]) },
+  second: (random) => ({
+    keys: [random.pick(['other', 'another'])],
+    options: { strategy: 'second', ...random.pick([{}, {}, { shared: true }, { limit: 2 }]) },
   }),
 } satisfies Record<string, (random: Random) => { keys: string[]; options: LockOptions & { holdAtLeast?: number } }>;
 
@@ -25,4 +25,4 @@ export type Lane = keyof typeof LANES;
 export const EVERY_KIND: Lane[] = ['exclusive', 'several', 'shared', 'limit', 'holdAtLeast'];
 
 /** Every key of the lanes, for faults that aim at the server which has one. */
-export const KEYS = ['one', 'left', 'right', 'book', 'pool', 'job', 'safe', 'sound'];
+export const KEYS = ['one', 'left', 'right', 'book', 'pool', 'job', 'other', 'another'];

@@ -4,11 +4,14 @@ import { parseArgs } from 'node:util';
 import { cleanupScope } from '../support/cleanup.js';
 import { moment } from '../support/time.js';
 import { BROKEN_BUILDS, expose } from './broken-builds.js';
-import { run } from './runner.js';
+import { run, type Result } from './runner.js';
 import { SET_UPS } from './set-ups/all.js';
 import { markdown, table } from './table.js';
 
 const USAGE = `npm run chaos -- [--seed <text>] [--faults <for each set-up>] [--only <${Object.keys(SET_UPS)}>] [--broken]`;
+
+/** Set-ups that run side by side. More would starve each other on two cores. */
+const AT_ONCE = 3;
 
 function readArguments() {
   const { values } = parseArgs({
@@ -37,16 +40,20 @@ async function trySetUps({ seed, faults, names }: Arguments) {
   const progress = () =>
     console.error(`${seconds()}: ${names.map((name) => `${name} ${done[name]}/${faults}`).join(', ')}`);
   const timer = setInterval(progress, 10_000).unref();
-  const results = await Promise.all(
-    names.map(async (name) => {
+  const results: Result[] = [];
+  // From the back, where the slowest are.
+  const waiting = [...names];
+  const takeTurns = async () => {
+    while (waiting.length > 0) {
+      const name = waiting.pop()!;
       const result = await run(SET_UPS[name]!, { seed, faults, onProgress: (count) => (done[name] = count) });
-      if (result.failure) {
-        console.error(`\n${result.failure}\nThe whole history is in ${result.folder}. For the same faults again:`);
-        console.error(`npm run chaos -- --seed ${seed} --faults ${faults} --only ${name}\n`);
-      }
-      return result;
-    }),
-  );
+      results[names.indexOf(name)] = result;
+      if (!result.failure) continue;
+      console.error(`\n${result.failure}\nThe whole history is in ${result.folder}. For the same faults again:`);
+      console.error(`npm run chaos -- --seed ${seed} --faults ${faults} --only ${name}\n`);
+    }
+  };
+  await Promise.all(Array.from({ length: AT_ONCE }, takeTurns));
   clearInterval(timer);
   console.log(`\n${table(results)}\n`);
   return results.every(({ failure }) => !failure);

@@ -56,9 +56,7 @@ export async function run(setUp: SetUp, options: RunOptions) {
   async function awaitWork() {
     const since = moment();
     record(since, { type: 'calm' });
-    const worked = everyWorker(({ child }) =>
-      until(async () => !child.running || (await child.call('workedSince', since)), PATIENCE),
-    );
+    const worked = everyWorker(({ child }) => child.call('untilWorked', since));
     try {
       await patiently('work to resume', worked);
     } finally {

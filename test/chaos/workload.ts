@@ -16,6 +16,7 @@ export class Workload {
   readonly #progress = new Map<string, number>();
   #loops: Promise<void>[] = [];
   #record!: Recorder;
+  #confirmed!: string[];
   #calls = 0;
   #stopping = false;
 
@@ -24,7 +25,9 @@ export class Workload {
     private readonly ids: SnowflakeService,
   ) {}
 
-  start(lanes: Lane[], seed: string, record: Recorder) {
+  /** `confirmed` names the strategies that have `minReplicas`. */
+  start(lanes: Lane[], seed: string, record: Recorder, confirmed: string[]) {
+    this.#confirmed = confirmed;
     this.#record = record;
     this.#loops = [...lanes, 'ids' as const].map(async (lane) => {
       const random = new Random(`${seed}/${lane}`);
@@ -37,9 +40,9 @@ export class Workload {
     });
   }
 
-  /** Whether every lane has had a lock, and ids were issued, since that moment. */
-  workedSince(since: number) {
-    return [...this.#progress.values()].every((at) => at > since);
+  /** Resolves once every lane has had a lock, and ids were issued, since that moment. */
+  async untilWorked(since: number) {
+    while ([...this.#progress.values()].some((at) => at <= since)) await sleep(50);
   }
 
   /** Resolves when every call has settled. */
@@ -67,7 +70,7 @@ export class Workload {
         limit: options.limit ?? 1,
         tokens: Object.fromEntries(keys.map((key) => [key, lock.fencingTokenOf(key)])),
         keep: options.holdAtLeast as number | undefined,
-        confirmed: options.strategy === 'confirmed' || undefined,
+        confirmed: this.#confirmed.includes(options.strategy ?? 'default') || undefined,
       });
       await this.#hold(call, lock, random);
       left = moment();

@@ -5,7 +5,7 @@ import { sleep, until } from '../../support/time.js';
 import { freeze, type Fault } from '../fault.js';
 import { EVERY_KIND, KEYS, LEASE } from '../lanes.js';
 import type { Random } from '../random.js';
-import { flushAndDisconnect, keysLeft, natMap, restart } from './redis-node.js';
+import { flushAndDisconnect, keysLeft, natMap, restartEmpty, restartWithData } from './redis-node.js';
 import type { SetUp } from './set-up.js';
 
 /** Outside a failover fault the nodes wait this long for each other, so that a busy machine causes no failover. */
@@ -14,10 +14,10 @@ const ALERT = 700;
 
 const anyKey = (random: Random) => random.pick([...KEYS.map((key) => `lock:${key}`), '{snowflake}:workers']);
 
-/** Three shards, each with a replica. */
+/** Three shards, each with a replica. Only the lane `second` has `minReplicas`. */
 export const cluster: SetUp = {
   title: 'Cluster',
-  lanes: [...EVERY_KIND, 'confirmed'],
+  lanes: [...EVERY_KIND, 'second'],
   lease: LEASE,
   async start() {
     const group = await RedisCluster.start({ replicas: 1, nodeTimeout: ALERT });
@@ -52,7 +52,7 @@ export const cluster: SetUp = {
       ports,
       strategies(via) {
         const spec = { kind: 'cluster' as const, ports: ports.map(via), natMap: natMap(ports, via) };
-        return { strategy: spec, confirmed: { ...spec, options: { minReplicas: 1 } } };
+        return { strategy: spec, second: { ...spec, options: { minReplicas: 1 } } };
       },
       leftovers: () => keysLeft(nodes),
       faults: [
@@ -70,13 +70,18 @@ export const cluster: SetUp = {
         {
           name: 'restart a replica without data',
           family: 'server',
-          inject: async (ms, random) => restart([(await shardOf(anyKey(random))).replica], ms / 2).then(settle),
+          inject: async (ms, random) => restartEmpty((await shardOf(anyKey(random))).replica, ms / 2).then(settle),
+        },
+        {
+          name: 'restart a master with data',
+          family: 'server',
+          inject: async (ms, random) => restartWithData((await shardOf(anyKey(random))).master, ms / 10).then(settle),
         },
         {
           name: 'restart a master without data',
           family: 'server',
           waives: ['exclusion', 'confirmed', 'ids'],
-          inject: async (ms, random) => restart([(await shardOf(anyKey(random))).master], ms / 10).then(settle),
+          inject: async (ms, random) => restartEmpty((await shardOf(anyKey(random))).master, ms / 10).then(settle),
         },
         {
           name: 'hand a shard over to its replica',

@@ -51,6 +51,17 @@ export async function restart<Server extends RedisServer>(
   await Promise.all(servers.map((server) => server.boot()));
 }
 
+/** For servers without a log. A copy between master and replica leaves a snapshot, which they would load. */
+export const restartEmpty = (server: RedisServer, ms: number) =>
+  restart([server], ms, ({ folder }) => rmSync(join(folder, 'dump.rdb'), { force: true }));
+
+/** An orderly shutdown, which takes a snapshot. */
+export async function restartWithData(server: RedisServer, ms: number) {
+  await server.admin.config('SET', 'save', '3600 1');
+  await server.program.kill('SIGTERM');
+  await restart([server], ms);
+}
+
 /** What an operator may do to any Redis without weakening a promise. */
 export const flushAndDisconnect = (servers: RedisServer[]): Fault => ({
   name: 'flush scripts and close every client',

@@ -3,17 +3,17 @@ import type { RedisServer } from '../../support/redis-server.js';
 import { sleep, until } from '../../support/time.js';
 import { freeze, type Fault } from '../fault.js';
 import { EVERY_KIND, LEASE } from '../lanes.js';
-import { flushAndDisconnect, keysLeft, natMap, restart } from './redis-node.js';
+import { flushAndDisconnect, keysLeft, natMap, restartEmpty, restartWithData } from './redis-node.js';
 import type { SetUp } from './set-up.js';
 
 /** Outside a failover fault the Sentinels wait this long for a master, so that a busy machine causes no failover. */
 const CALM = 120_000;
 const ALERT = 500;
 
-/** A master, a replica and three Sentinels. */
+/** A master, a replica and three Sentinels. Ids and all lanes but `second` have `minReplicas`. */
 export const sentinel: SetUp = {
   title: 'Sentinel',
-  lanes: [...EVERY_KIND, 'confirmed'],
+  lanes: [...EVERY_KIND, 'second'],
   lease: LEASE,
   async start() {
     const group = await RedisSentinels.start({ sentinels: 3, downAfter: CALM });
@@ -35,7 +35,7 @@ export const sentinel: SetUp = {
     ): Fault => ({
       name: title,
       family: 'failover',
-      waives: ['exclusion', 'ids'],
+      waives: ['exclusion'],
       async inject(ms) {
         const { master, replica } = await roles();
         await cause(master, replica);
@@ -54,7 +54,7 @@ export const sentinel: SetUp = {
       ports,
       strategies(via) {
         const options = { natMap: natMap(ports, via) };
-        return { strategy: group.spec(options), confirmed: group.spec({ ...options, minReplicas: 1 }) };
+        return { strategy: group.spec({ ...options, minReplicas: 1 }), second: group.spec(options) };
       },
       leftovers: () => keysLeft(servers),
       faults: [
@@ -77,13 +77,18 @@ export const sentinel: SetUp = {
         {
           name: 'restart the replica without data',
           family: 'server',
-          inject: async (ms) => restart([(await roles()).replica], ms / 2).then(() => group.boot()),
+          inject: async (ms) => restartEmpty((await roles()).replica, ms / 2).then(() => group.boot()),
+        },
+        {
+          name: 'restart the master with data',
+          family: 'server',
+          inject: async (ms) => restartWithData((await roles()).master, ms / 2).then(() => group.boot()),
         },
         {
           name: 'restart the master without data',
           family: 'server',
           waives: ['exclusion', 'confirmed', 'ids'],
-          inject: async (ms) => restart([(await roles()).master], ms / 10).then(() => group.boot()),
+          inject: async (ms) => restartEmpty((await roles()).master, ms / 10).then(() => group.boot()),
         },
         failover('force a failover', () => group.failover()),
         failover('kill the master', (master) => master.kill().then(() => setDownAfter(ALERT))),

@@ -15,8 +15,8 @@ export interface SetUp {
 export interface Servers {
   /** Each port that a worker may dial. */
   readonly ports: number[];
-  /** How a worker reaches them, given the port that it must dial for each. `confirmed` serves the lane of that name. */
-  strategies(via: (port: number) => number): { strategy: StrategySpec; confirmed?: StrategySpec };
+  /** How a worker reaches them, given the port that it must dial for each. `second` serves the lane of that name. */
+  strategies(via: (port: number) => number): { strategy: StrategySpec; second?: StrategySpec };
   readonly faults: Fault[];
   /** All that they store, other than what is meant to stay: token counters, worker slots and node markers. */
   leftovers(): Promise<string[]>;
