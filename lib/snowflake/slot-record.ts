@@ -1,4 +1,4 @@
-/** What the server keeps for one worker slot. This is a released format: see docs/ids.md. */
+/** What the server keeps for one worker slot. This is a released format: see docs/formats.md. */
 export interface SlotRecord {
   /** The last Unix millisecond that anyone may have used. */
   readonly mark: number;

@@ -14,7 +14,7 @@ export const UNDECIDED = 'unless all nodes turn out to be new';
  *     ARGV[5]       the node's marker
  *     ARGV[6]       maxTtl
  *
- * docs/redlock.md describes what is stored. A waiting process is sent "<ms> <lock>", to look within that time.
+ * docs/formats.md describes what is stored. A waiting process is sent "<ms> <lock>", to look within that time.
  */
 export const REDLOCK_SCRIPT = `
 local call, format, match = redis.call, string.format, string.match
