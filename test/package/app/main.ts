@@ -1,0 +1,4 @@
+import { checks } from './checks.js';
+import { report } from './support.js';
+
+void report(checks);

@@ -1,0 +1,3 @@
+import { memory } from 'nestjs-distributed';
+
+export const strategy = memory();

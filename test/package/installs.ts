@@ -1,0 +1,82 @@
+import { beforeAll, describe, expect, test } from '@jest/globals';
+import { freePort } from '../support/ports.js';
+import { RedisServer } from '../support/redis-server.js';
+import { ZooKeeperServer } from '../support/zookeeper-server.js';
+import { NODES, THIS_NODE, type Env } from './commands.js';
+import type { NestApp } from './nest-app.js';
+
+export const TSC = ['node', 'node_modules/typescript/bin/tsc', '-p', 'src/checks'];
+
+/** Runs the compiled checks. They print nothing else when all pass, and the process has to end by itself. */
+export async function expectChecksToPass(app: NestApp, env: Env) {
+  expect(await app.run(['node', 'checks/main.js'], env)).toBe('checked\n');
+}
+
+const BOTH_WAYS = `
+  import { createRequire } from 'node:module';
+  for (const entry of ['', '/redis', '/zookeeper', '/testing']) {
+    const required = createRequire(import.meta.url)('nestjs-distributed' + entry);
+    const imported = Object.entries(await import('nestjs-distributed' + entry));
+    console.log(imported.length > 0 && imported.every(([name, value]) => value === required[name]));
+  }`;
+
+const SET_UPS = [
+  { strategy: 'memory', title: 'with no driver', peers: [], serve: async () => ({}) },
+  {
+    strategy: 'zookeeper',
+    title: 'with only zookeeper',
+    peers: ['zookeeper'],
+    serve: async () => ({ ZOOKEEPER_CONNECT: (await ZooKeeperServer.start()).connect }),
+  },
+  {
+    strategy: 'redis',
+    title: 'with only ioredis',
+    peers: ['ioredis'],
+    serve: async () => ({ REDIS_URL: (await RedisServer.start()).url }),
+  },
+];
+
+/** The cases that every application goes through. They leave it with ioredis installed. */
+export function installCases(getApp: () => NestApp, specs: Record<string, string>) {
+  test.each(NODES)('import and require give the same classes on $name', async ({ env }) => {
+    getApp().write('both-ways.mjs', BOTH_WAYS);
+    expect(await getApp().run(['node', 'both-ways.mjs'], env)).toBe('true\n'.repeat(4));
+  });
+
+  describe.each(SET_UPS)('$title', ({ strategy, peers, serve }) => {
+    // The native driver is compiled for one version of Node.
+    const nodes = strategy === 'zookeeper' ? [THIS_NODE] : NODES;
+    let server: Env;
+
+    beforeAll(async () => {
+      await getApp().usePeers(...peers.map((name) => specs[name]!));
+      getApp().addChecks(strategy);
+      server = await serve();
+    });
+
+    test('the types compile with skipLibCheck off', async () => {
+      expect(getApp().peers).toEqual(peers);
+      expect(await getApp().run(TSC)).toBe('');
+    });
+
+    test.each(nodes)('the checks pass on $name', ({ env }) => expectChecksToPass(getApp(), { ...server, ...env }));
+
+    test.each(strategy === 'redis' ? NODES : [THIS_NODE])(
+      "the checks pass under the application's npm test on $name",
+      async ({ env }) => {
+        const output = await getApp().run(['npm', 'test', '--', 'suite'], { ...server, ...env });
+        expect(output).toMatch(/Tests:? +(\d+) passed(, \1 total| \(\1\))/);
+      },
+    );
+  });
+
+  test('the health check and message handlers work with terminus and microservices of the same version', async () => {
+    const app = getApp();
+    const major = parseInt(app.versionOf('@nestjs/core'));
+    await app.install(`@nestjs/terminus@${major}`, `@nestjs/microservices@${major}`);
+    await app.run([...TSC.slice(0, -1), 'src/checks/tsconfig.companions.json']);
+    const env = { REDIS_URL: (await RedisServer.start()).url, PORT: `${await freePort()}` };
+    expect(await app.run(['node', 'checks/companions.js'], env)).toBe('checked\n');
+    await app.npm(['uninstall', '--ignore-scripts', '@nestjs/terminus', '@nestjs/microservices']);
+  });
+}
