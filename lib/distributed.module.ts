@@ -60,13 +60,17 @@ export class DistributedModule extends ConfigurableModuleClass {
   constructor(
     @Inject(RUNTIME) runtime: Runtime,
     @Inject(Leaders) leaders: Leaders,
+    @Inject(ProviderBinder) binder: ProviderBinder,
     @Inject(Lifecycle) lifecycle: Lifecycle,
     @Inject(DiscoveryService) discovery: DiscoveryService,
   ) {
     super();
     coverMessageHandlers(discovery);
     lifecycle.add({
-      init: () => coverFieldResolvers(discovery),
+      init: () => {
+        binder.bindExisting();
+        coverFieldResolvers(discovery);
+      },
       start: () => leaders.start(),
       stop: () => leaders.stop(),
       close: () => runtime.close(),

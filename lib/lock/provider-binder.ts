@@ -1,16 +1,16 @@
-import { Injectable, type OnModuleInit } from '@nestjs/common';
+import { Injectable } from '@nestjs/common';
 import { DiscoveryService } from '@nestjs/core';
 import { bind, interceptorOf, needsBinding } from './binding.js';
 import { LockInterceptor } from './lock.interceptor.js';
 
 /** Binds `useValue` and `useFactory` providers, into which Nest injects no properties. */
 @Injectable()
-export class ProviderBinder implements OnModuleInit {
+export class ProviderBinder {
   constructor(
     private readonly discovery: DiscoveryService,
     private readonly interceptor: LockInterceptor,
   ) {
-    this.onModuleInit();
+    this.bindExisting();
     // Factories that have yet to run, for every request perhaps, bind what they make.
     for (const provider of discovery.getProviders()) {
       if (!provider.isFactory) continue;
@@ -19,8 +19,8 @@ export class ProviderBinder implements OnModuleInit {
     }
   }
 
-  /** Runs again at this point for the factories that were under way when the binder was made. */
-  onModuleInit(): void {
+  /** Has to run again before any module's hooks, for the factories that were under way when the binder was made. */
+  bindExisting(): void {
     for (const provider of this.discovery.getProviders()) this.adopt(provider.instance);
   }
 

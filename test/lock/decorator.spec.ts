@@ -1,8 +1,16 @@
+import { setTimeout as sleep } from 'node:timers/promises';
 import { describe, expect, test } from '@jest/globals';
-import { Injectable, Module, Scope, SetMetadata } from '@nestjs/common';
+import { Global, Injectable, Module, Scope, SetMetadata } from '@nestjs/common';
 import { LazyModuleLoader, NestFactory } from '@nestjs/core';
 import { Test } from '@nestjs/testing';
-import { LockInterceptor, LockService, memory, SnowflakeService, WithLock } from 'nestjs-distributed';
+import {
+  DistributedModule,
+  LockInterceptor,
+  LockService,
+  memory,
+  SnowflakeService,
+  WithLock,
+} from 'nestjs-distributed';
 import { startApp } from '../support/app.js';
 import { gate } from '../support/time.js';
 
@@ -40,6 +48,26 @@ describe('a method is locked', () => {
   ])('%s', async (_, provider) => {
     const { app, locks } = await startApp({}, { providers: [{ provide: 'counter', ...provider }] });
     await expectLocked(await app.resolve('counter'), locks);
+  });
+
+  test("in a factory's product, by the time that the earliest module's hooks run", async () => {
+    class Early extends Counter {
+      constructor(private readonly locks: LockService) {
+        super();
+      }
+
+      onModuleInit() {
+        return expectLocked(this, this.locks);
+      }
+    }
+    @Global()
+    @Module({
+      providers: [{ provide: Early, inject: [LockService], useFactory: (locks) => sleep(20, new Early(locks)) }],
+    })
+    class FirstModule {}
+    const app = await Test.createTestingModule({ imports: [FirstModule, DistributedModule.forRoot()] }).compile();
+    await app.init().finally(() => app.close().catch(() => {}));
+    expect(app.get(Early).runs).toBe(1);
   });
 
   test('in a lazy module', async () => {
