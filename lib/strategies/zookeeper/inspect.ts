@@ -1,5 +1,5 @@
 import type { LockHolder, LockState } from '../strategy.js';
-import { Discipline } from './line.js';
+import { Discipline } from './known-queue.js';
 import { type LockNode, parseOwner, parseQueue } from './names.js';
 import type { Tree } from './tree.js';
 

@@ -1,7 +1,7 @@
 import type { BackendUnavailableError } from '../../errors.js';
 import { type Connection, NO_NODE, OK, type Stat } from './connection.js';
 import type { Holds } from './holds.js';
-import { Line, type Place, type Survey } from './line.js';
+import { KnownQueue, type Place, type Survey } from './known-queue.js';
 import type { LoneNodes } from './lone-nodes.js';
 import { type LockNode, parseQueue } from './names.js';
 import type { Session } from './session.js';
@@ -41,7 +41,7 @@ type OwnPlace = Place<ZooKeeperTicket>;
  * since we last looked for holds, and its own node is known to be there.
  */
 export class Turns {
-  readonly #line = new Line<ZooKeeperTicket>();
+  readonly #known = new KnownQueue<ZooKeeperTicket>();
   readonly #waiting = new Set<ZooKeeperTicket>();
   /** Waiters that have yet to hear `busy`. */
   #unanswered: ZooKeeperTicket[] = [];
@@ -64,7 +64,7 @@ export class Turns {
   ) {}
 
   join(ticket: ZooKeeperTicket, node: LockNode): void {
-    this.#line.append(node, ticket);
+    this.#known.append(node, ticket);
     this.#waiting.add(ticket);
     this.#unanswered.push(ticket);
     if (this.#settled && node.limit <= this.#settled.limit) this.#answerBusy(Infinity);
@@ -74,13 +74,13 @@ export class Turns {
   /** Our next waiter needn't wait for the node's deletion: until then it only keeps other processes out. */
   leave(ticket: ZooKeeperTicket, node: LockNode): void {
     this.#stopWaiting(ticket);
-    this.#line.remove(node.name);
+    this.#known.remove(node.name);
     if (!this.#settled || node.sequence <= this.#settled.sequence) this.schedule();
   }
 
   /** With no node of ours in it, the lock's path may be removed, and its sequence numbers start again. */
   reset(): void {
-    this.#line.clear();
+    this.#known.clear();
     this.#unanswered = [];
     clearTimeout(this.#holdTimer);
     clearTimeout(this.#watchTimer);
@@ -88,7 +88,7 @@ export class Turns {
 
   /** Has the queue listed again before the next grant. */
   distrust(): void {
-    this.#line.completeTo = -1;
+    this.#known.completeTo = -1;
   }
 
   /** The waiters were told of a failure, so they are told again once it is plain contention. */
@@ -98,7 +98,7 @@ export class Turns {
 
   connected(): void {
     this.#reading = 0;
-    this.#line.forgetWatches();
+    this.#known.forgetWatches();
   }
 
   /**
@@ -108,7 +108,7 @@ export class Turns {
   watch(connection: Connection, name: string): void {
     this.#reading++;
     connection.get(`${this.queue.path}/${name}`, true, (code, stat) => {
-      const place = this.#line.get(name);
+      const place = this.#known.get(name);
       if (!this.#answered(code) || !place) return;
       if (code === NO_NODE) return this.#gone(place);
       place.watched = true;
@@ -117,7 +117,7 @@ export class Turns {
   }
 
   watched(name: string, deleted: boolean): void {
-    const place = this.#line.get(name);
+    const place = this.#known.get(name);
     if (!place) return;
     place.watched = false;
     if (deleted) this.#gone(place);
@@ -132,8 +132,8 @@ export class Turns {
     connection.list(this.queue.path, (code, names, stat) => {
       if (!this.#answered(code)) return;
       const nodes = parseQueue(this.queue.reconcile(code === OK ? names : []));
-      this.#line.replace(nodes, (node) => this.queue.ticketOf(node));
-      if (!nodes.some((node) => this.queue.ticketOf(node))) this.#line.clear();
+      this.#known.replace(nodes, (node) => this.queue.ticketOf(node));
+      if (!nodes.some((node) => this.queue.ticketOf(node))) this.#known.clear();
       this.#version = code === OK ? stat.version : -1;
       this.#doubt = false;
       this.#justListed = true;
@@ -155,9 +155,9 @@ export class Turns {
   }
 
   #decide(connection: Connection): void {
-    const survey = this.#line.survey(this.#waiting);
+    const survey = this.#known.survey(this.#waiting);
     const { free, blocked, blockers } = survey;
-    const { completeTo } = this.#line;
+    const { completeTo } = this.#known;
     const listed = (place: OwnPlace): boolean => place.node.sequence <= completeTo;
     const foreign = blockers.filter((place) => !place.ticket);
     const holds = foreign.filter((place) => place.node.until !== undefined);
@@ -205,7 +205,7 @@ export class Turns {
     ticket.token = token;
     this.#watchTimer = setTimeout(() => {
       const { connection } = this.context.session;
-      if (connection && this.#line.get(node.name)) this.watch(connection, node.name);
+      if (connection && this.#known.get(node.name)) this.watch(connection, node.name);
     }, WATCH_DELAY);
     this.#grant(ticket);
   }
@@ -236,7 +236,7 @@ export class Turns {
     const first = free[0] ?? blocked!;
     if (!first.watched) this.watch(connection, first.node.name);
     const ahead = passed.filter((place) => !place.ticket);
-    if ((ahead.length + 1) * NAMES_PER_REQUEST > this.#line.size) return this.list(connection);
+    if ((ahead.length + 1) * NAMES_PER_REQUEST > this.#known.size) return this.list(connection);
 
     this.#reading += ahead.length + 1;
     for (const place of ahead) {
@@ -263,8 +263,8 @@ export class Turns {
   }
 
   #gone(place: OwnPlace): void {
-    if (this.#line.get(place.node.name) !== place) return;
-    this.#line.remove(place.node.name);
+    if (this.#known.get(place.node.name) !== place) return;
+    this.#known.remove(place.node.name);
     this.#doubt = true;
     if (!place.ticket) return;
     this.distrust();

@@ -48,7 +48,7 @@ export class Discipline<P extends { readonly node: LockNode }> {
  * What this process knows of one lock's queue, in order. A new request goes to the back, so one listing serves every
  * waiter that it shows: of the nodes ahead of them some may have gone since, but only a hold can have been added.
  */
-export class Line<T> {
+export class KnownQueue<T> {
   /** Every request up to this sequence number is here, unless it has gone. */
   completeTo = -1;
   #places = new Map<string, Place<T>>();
