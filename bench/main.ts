@@ -32,21 +32,22 @@ async function race(work: Race, spec: StrategySpec, goal: number) {
   const standings = await run(work, spec);
   const server = spec.kind === 'redis' ? 'Redis' : 'ZooKeeper';
   const title = `${server}, ${work.title.toLowerCase()}`;
-  const cells = (each: Standing) => [
-    labelOf(each),
-    figure(each.rate),
-    `${figure(Math.min(...each.rates))} to ${figure(Math.max(...each.rates))}`,
-    figure(each.commandsPerLock),
-    ...(work.hold ? [figure(each.p99), figure(each.longest), figure(each.gaveUp)] : []),
-  ];
-  const head = [
-    'Library',
-    'Locks a second',
-    'Spread',
-    'Commands a lock',
-    ...(work.hold ? ['p99 wait, ms', 'Longest, ms', 'Gave up'] : []),
-  ];
-  printTable(title, head, standings.map(cells));
+  const columns = Object.entries({
+    'Commands a lock': 'commandsPerLock',
+    ...(work.hold
+      ? ({ 'p99 wait, ms': 'p99', 'Longest, ms': 'longest', 'Gave up': 'gaveUp' } as const)
+      : ({ 'CPU in Node, µs': 'nodeCpu', 'CPU in Redis, µs': 'redisCpu' } as const)),
+  } as const).filter(([, field]) => standings.every((each) => !Number.isNaN(each[field])));
+  printTable(
+    title,
+    ['Library', 'Locks a second', 'Spread', ...columns.map(([head]) => head)],
+    standings.map((each) => [
+      labelOf(each),
+      figure(each.rate),
+      `${figure(Math.min(...each.rates))} to ${figure(Math.max(...each.rates))}`,
+      ...columns.map(([, field]) => figure(each[field])),
+    ]),
+  );
   (panels[server] ??= []).push({ title, standings });
   const [ours, ...peers] = standings as [Standing, ...Standing[]];
   const ratio = ours.rate / Math.max(...peers.map(({ rate }) => rate));

@@ -11,6 +11,8 @@ export interface Lap {
   waits: number[];
   gaveUp: number;
   commands?: number;
+  /** Processor time, in microseconds. */
+  cpu?: number;
 }
 
 serve(async ({ name, fast, spec }) => {
@@ -20,6 +22,7 @@ serve(async ({ name, fast, spec }) => {
     async race(keys: string[], ms: number, hold: number): Promise<Lap> {
       const lap: Lap = { locks: 0, waits: [], gaveUp: 0 };
       const before = commandsSent();
+      const cpuBefore = process.cpuUsage();
       const end = performance.now() + ms;
       const caller = async (key: string) => {
         let askedAt = performance.now();
@@ -39,7 +42,8 @@ serve(async ({ name, fast, spec }) => {
         }
       };
       await Promise.all(keys.map(caller));
-      return { ...lap, commands: spec.kind === 'redis' ? commandsSent() - before : undefined };
+      const { user, system } = process.cpuUsage(cpuBefore);
+      return { ...lap, cpu: user + system, commands: spec.kind === 'redis' ? commandsSent() - before : undefined };
     },
   };
 });

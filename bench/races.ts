@@ -1,8 +1,9 @@
+import type { Redis } from 'ioredis';
 import { Child } from '../test/support/child.js';
 import { cleanupScope } from '../test/support/cleanup.js';
 import { Curator } from '../test/support/curator.js';
 import type { StrategySpec } from '../test/support/strategy-spec.js';
-import { OURS, PEERS } from './contenders.js';
+import { clientOf, OURS, PEERS } from './contenders.js';
 import type { Lap } from './race.worker.js';
 import { median, percentile, progress } from './report.js';
 
@@ -43,6 +44,9 @@ export interface Standing {
   longest: number;
   gaveUp: number;
   commandsPerLock: number;
+  /** Processor time for each lock, in microseconds. */
+  nodeCpu: number;
+  redisCpu: number;
 }
 
 /** Runs a race in rounds that take turns between the contenders. Ours comes first in the result. */
@@ -52,6 +56,7 @@ export async function run(race: Race, spec: StrategySpec): Promise<Standing[]> {
   const entries = [OURS, ...peers].map((name) => ({ name, fast: false }));
   if (race.hold > 0 && spec.kind === 'redis') entries.push(...peers.map((name) => ({ name, fast: true })));
 
+  const admin = spec.kind === 'redis' ? clientOf(spec) : undefined;
   const sides = [];
   for (const entry of entries) {
     const runners = await Promise.all(Array.from({ length: race.processes }, () => startRunner(entry, spec, race)));
@@ -59,6 +64,7 @@ export async function run(race: Race, spec: StrategySpec): Promise<Standing[]> {
       ...entry,
       lap: (ms: number) => Promise.all(runners.map((runner) => runner(ms))),
       rounds: [] as Lap[][],
+      redisCpu: [] as number[],
     });
   }
   progress(`${race.title} on ${spec.kind}: warming up`);
@@ -66,16 +72,22 @@ export async function run(race: Race, spec: StrategySpec): Promise<Standing[]> {
   for (const { lap } of sides) await lap(spec.kind === 'redis' ? 1500 : 10_000);
   for (let round = 1; round <= ROUNDS; round++) {
     progress(`${race.title} on ${spec.kind}: round ${round} of ${ROUNDS}`);
-    for (const { lap, rounds } of round % 2 ? sides : sides.toReversed()) rounds.push(await lap(race.ms));
+    for (const { lap, rounds, redisCpu } of round % 2 ? sides : sides.toReversed()) {
+      const before = await cpuOf(admin);
+      rounds.push(await lap(race.ms));
+      redisCpu.push((await cpuOf(admin)) - before);
+    }
   }
+  admin?.disconnect();
   await cleanUp();
 
-  return sides.map(({ name, fast, rounds }) => {
+  return sides.map(({ name, fast, rounds, redisCpu }) => {
     const totals = (figure: (lap: Lap) => number) =>
       rounds.map((laps) => laps.reduce((sum, lap) => sum + figure(lap), 0));
     const waits = rounds.map((laps) => laps.flatMap((lap) => lap.waits));
     const rates = totals((lap) => (lap.locks / race.ms) * 1000);
     const taken = totals((lap) => Math.max(lap.locks, lap.waits.length - lap.gaveUp));
+    const perLock = (costs: number[]) => median(costs.map((cost, round) => cost / taken[round]!));
     return {
       name,
       fast,
@@ -84,9 +96,21 @@ export async function run(race: Race, spec: StrategySpec): Promise<Standing[]> {
       p99: median(waits.map((each) => percentile(each, 0.99))),
       longest: median(waits.map((each) => percentile(each, 1))),
       gaveUp: median(totals((lap) => lap.gaveUp)),
-      commandsPerLock: median(totals((lap) => lap.commands ?? NaN).map((commands, round) => commands / taken[round]!)),
+      commandsPerLock: perLock(totals((lap) => lap.commands ?? NaN)),
+      nodeCpu: perLock(totals((lap) => lap.cpu ?? NaN)),
+      redisCpu: perLock(redisCpu),
     };
   });
+}
+
+/** The processor time that a Redis server has used, in microseconds. */
+async function cpuOf(redis: Redis | undefined) {
+  if (!redis) return NaN;
+  const info = await redis.info('cpu');
+  return [...info.matchAll(/^used_cpu_(?:sys|user):(.*)/gm)].reduce(
+    (sum, [, seconds]) => sum + Number(seconds) * 1e6,
+    0,
+  );
 }
 
 async function startRunner(entry: { name: string; fast: boolean }, spec: StrategySpec, { keys, hold }: Race) {
