@@ -35,7 +35,7 @@ async function race(work: Race, spec: StrategySpec, goal: number) {
   const columns = Object.entries({
     'Commands a lock': 'commandsPerLock',
     ...(work.hold
-      ? ({ 'p99 wait, ms': 'p99', 'Longest, ms': 'longest', 'Gave up': 'gaveUp' } as const)
+      ? ({ 'Work, ms': 'work', 'p99 wait, ms': 'p99', 'Longest, ms': 'longest', 'Gave up': 'gaveUp' } as const)
       : ({ 'CPU in Node, µs': 'nodeCpu', 'CPU in Redis, µs': 'redisCpu' } as const)),
   } as const).filter(([, field]) => standings.every((each) => !Number.isNaN(each[field])));
   printTable(

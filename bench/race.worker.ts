@@ -10,6 +10,8 @@ export interface Lap {
   /** The wait of every call that began within the time, in milliseconds, whether it got the lock or gave up. */
   waits: number[];
   gaveUp: number;
+  /** The time spent on work under the lock, in milliseconds. */
+  worked?: number;
   commands?: number;
   /** Processor time, in microseconds. */
   cpu?: number;
@@ -21,6 +23,7 @@ serve(async ({ name, fast, spec }) => {
     /** One caller for each of `keys` takes its lock in a loop for `ms`, and holds it for `hold` ms. */
     async race(keys: string[], ms: number, hold: number): Promise<Lap> {
       const lap: Lap = { locks: 0, waits: [], gaveUp: 0 };
+      let worked = 0;
       const before = commandsSent();
       const cpuBefore = process.cpuUsage();
       const end = performance.now() + ms;
@@ -28,8 +31,10 @@ serve(async ({ name, fast, spec }) => {
         let askedAt = performance.now();
         const work = async () => {
           if (hold === 0) return;
-          lap.waits.push(performance.now() - askedAt);
+          const enteredAt = performance.now();
+          lap.waits.push(enteredAt - askedAt);
           await sleep(hold);
+          worked += performance.now() - enteredAt;
         };
         while (askedAt < end) {
           try {
@@ -43,7 +48,7 @@ serve(async ({ name, fast, spec }) => {
       };
       await Promise.all(keys.map(caller));
       const { user, system } = process.cpuUsage(cpuBefore);
-      return { ...lap, cpu: user + system, commands: spec.kind === 'redis' ? commandsSent() - before : undefined };
+      return { ...lap, worked, cpu: user + system, commands: spec.kind === 'redis' ? commandsSent() - before : undefined };
     },
   };
 });

@@ -43,6 +43,8 @@ export interface Standing {
   p99: number;
   longest: number;
   gaveUp: number;
+  /** How long the work really took, in milliseconds. */
+  work: number;
   commandsPerLock: number;
   /** Processor time for each lock, in microseconds. */
   nodeCpu: number;
@@ -96,6 +98,7 @@ export async function run(race: Race, spec: StrategySpec): Promise<Standing[]> {
       p99: median(waits.map((each) => percentile(each, 0.99))),
       longest: median(waits.map((each) => percentile(each, 1))),
       gaveUp: median(totals((lap) => lap.gaveUp)),
+      work: perLock(totals((lap) => lap.worked ?? NaN)),
       commandsPerLock: perLock(totals((lap) => lap.commands ?? NaN)),
       nodeCpu: perLock(totals((lap) => lap.cpu ?? NaN)),
       redisCpu: perLock(redisCpu),
