@@ -98,6 +98,22 @@ describe('a grant', () => {
     expect(value).toContain(` ${(await granted).fencingToken} `);
   });
 
+  test.each([false, true])('within one process needs no message, and survives a lost reply: %s', async (lost) => {
+    const { behindProxy, name } = stage({ lock: { ttl: '10 min', wait: '20s' } });
+    const { proxy, locks } = await behindProxy();
+    const first = await locks.acquire('key');
+    const granted = locks.acquire('key');
+    await untilWaiting(locks, 1);
+    await server.admin.config('RESETSTAT');
+    if (lost) proxy.drop('replies');
+    void first.release();
+    await until(async () => !(await server.admin.exists(`{${name}}:queue`)));
+    proxy.heal();
+    const { fencingToken } = await granted;
+    expect(await server.admin.get(name)).toContain(` ${fencingToken} `);
+    expect(await server.admin.info('commandstats')).not.toContain('cmdstat_publish');
+  });
+
   test('to a request that reached the server after its release is given back', async () => {
     const { app, name } = stage();
     const [holder, other] = [await app(), await app()];

@@ -30,6 +30,7 @@ export interface LinkOptions {
   /**
    * Gets the counter, each step's key and the helpers as KEYS, and the steps as JSON in ARGV[1], followed by `args`.
    * Returns one reply for each step, a string only for an error. A 0 grants nothing, so no replica need confirm it.
+   * Anything after those replies is a message for this process.
    */
   readonly script: string;
   readonly args: readonly string[];
@@ -181,6 +182,8 @@ export class Link {
       else if (shortfall && !step.unconfirmed && reply !== 0) step.failed(shortfall);
       else step.answered(reply, sentAt);
     }
+    for (let index = steps.length; index < replies.length; index++)
+      this.options.onMessage(replies[index] as string, this);
   }
 
   #refused(steps: Step[], error: Error): void {

@@ -18,7 +18,8 @@ export const CHANNEL = 'nestjs-distributed:';
  *     shares     the owners of a shared or limited lock, scored by when each lease ends
  *     tokens     their fencing tokens
  *
- * A process is sent "<id> <token> <lock>" for a grant, and "0 <ms> <lock>" to look again within that time.
+ * A process is sent "<id> <token> <lock>" for a grant, and "0 <ms> <lock>" to look again within that time. The
+ * caller's own grants aren't published: they follow the replies to its steps, which is quicker.
  */
 export const LOCK_SCRIPT = `
 local call, format, match = redis.call, string.format, string.match
@@ -74,6 +75,7 @@ end
 if #replies == #batch then return finish() end
 
 local SHARED, LIMITED = 'nd1 shared', 'nd1 limited'
+local lastReply = #batch
 
 local function whole(number)
   return format('%d', number)
@@ -179,8 +181,13 @@ local function advance(lock)
     if not isAlive(lock, process) then
       call('ZREM', helper(lock, 'seen'), process)
     elseif allows(lock, value, kind, limit) then
-      local token = grant(lock, id .. ':' .. process, ttl, kind)
-      call('PUBLISH', '${CHANNEL}' .. process, format('%s %d ', id, token) .. lock)
+      local message = format('%s %d ', id, grant(lock, id .. ':' .. process, ttl, kind)) .. lock
+      if process == caller then
+        lastReply = lastReply + 1
+        replies[lastReply] = message
+      else
+        call('PUBLISH', '${CHANNEL}' .. process, message)
+      end
       shortest = math.min(shortest or math.huge, ttl)
     else
       break
