@@ -14,6 +14,7 @@ export async function idleCosts(spec: StrategySpec) {
   progress('100 waiters behind one holder');
   const waiting = await child.call('waiters', 100, IDLE);
   progress('10,000 held locks');
+  await child.call('held', 10_000); // Warms up, so that compiled code doesn't count as the locks' heap.
   const holding = await child.call('held', 10_000, IDLE);
   await child.kill();
   return {

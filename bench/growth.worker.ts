@@ -2,7 +2,7 @@
 import type { Lock } from 'nestjs-distributed';
 import { serve } from '../test/fixtures/serve.js';
 import { gate, sleep, until } from '../test/support/time.js';
-import { ourApp } from './contenders.js';
+import { ourApp, type Locked } from './contenders.js';
 import { commandsSent } from './traffic.js';
 
 async function heap() {
@@ -32,6 +32,21 @@ async function commandsWithin(ms: number) {
 
 serve(async (spec) => {
   const { locks, locked } = await ourApp(spec);
+
+  async function hold(count: number, call: Locked) {
+    const before = await heap();
+    const held: (Lock | undefined)[] = [];
+    const calls: Promise<unknown>[] = [];
+    const { opened: over, open } = gate();
+    const take = await each(
+      count,
+      (index) =>
+        new Promise((entered) => calls.push(call(`held-${index}`, () => (entered(held.push(locks.current())), over)))),
+    );
+    const end = () => (open(), Promise.all(calls.splice(0)).then(() => (held.length = 0)));
+    return { take, held, end, bytes: ((await heap()) - before) / count };
+  }
+
   return {
     /** Queues `count` waiters behind a holder, leaves them for `idle` ms, and serves them. */
     async waiters(count: number, idle = 0) {
@@ -51,23 +66,14 @@ serve(async (spec) => {
 
     /** Holds `count` locks, each with a handler that is still running, for `idle` ms. */
     async held(count: number, idle = 0) {
-      const before = await heap();
-      const held: Lock[] = [];
-      const calls: Promise<unknown>[] = [];
-      const { opened: over, open: end } = gate();
-      const take = await each(
-        count,
-        (index) =>
-          new Promise((entered) =>
-            calls.push(locks.withLock(`held-${index}`, (lock) => (entered(held.push(lock)), over))),
-          ),
-      );
-      const bytes = ((await heap()) - before) / count;
+      const { take, bytes, held, end } = await hold(count, locked);
       const commands = await commandsWithin(idle);
       const release = await each(count, (index) => held[index]!.release());
-      end();
-      await Promise.all(calls);
-      return { take, release, bytes, commands };
+      await end();
+      // The same handlers with no lock show how much of the heap is the application's own.
+      const plain = await hold(count, async (_, work) => void (await work()));
+      await plain.end();
+      return { take, release, bytes: bytes - plain.bytes, commands };
     },
 
     /** Locks `count` distinct keys once each, and gives the growth of the heap in bytes. */

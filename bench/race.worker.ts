@@ -48,7 +48,12 @@ serve(async ({ name, fast, spec }) => {
       };
       await Promise.all(keys.map(caller));
       const { user, system } = process.cpuUsage(cpuBefore);
-      return { ...lap, worked, cpu: user + system, commands: spec.kind === 'redis' ? commandsSent() - before : undefined };
+      return {
+        ...lap,
+        worked,
+        cpu: user + system,
+        commands: spec.kind === 'redis' ? commandsSent() - before : undefined,
+      };
     },
   };
 });

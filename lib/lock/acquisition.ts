@@ -41,7 +41,8 @@ export class Acquisition {
 
     const { server, maxHold } = this.settings;
     for (const { claim, outer } of shares) if (!outer) claim.begin(now, this.wait.startedAt, maxHold, inHandler);
-    return new CallLock(this.keys, server, shares, this.wait.frame);
+    // An array that grew by `push` keeps room for 16 more, and its copy has none.
+    return new CallLock(this.keys, server, shares.splice(0), this.wait.frame);
   }
 
   /** Leaves every queue, and gives back what was granted. */

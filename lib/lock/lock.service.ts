@@ -31,9 +31,14 @@ export class LockService {
     handler: (lock: Lock) => T,
     options: LockOptions<'throw' | 'skip'>,
   ): Promise<Awaited<T> | undefined>;
-  async withLock(key: LockKey, handler: (lock: Lock) => unknown, options?: unknown): Promise<unknown> {
-    if (typeof handler !== 'function') throw invalid("withLock's second argument", handler, 'the function to run');
-    return await this.locker.run(key, this.locker.settings(checkLockOptions("withLock's options", options)), handler);
+  withLock(key: LockKey, handler: (lock: Lock) => unknown, options?: unknown): Promise<unknown> {
+    // Not async: a suspended function would add a quarter to the memory of each held lock.
+    try {
+      if (typeof handler !== 'function') throw invalid("withLock's second argument", handler, 'the function to run');
+      return this.locker.run(key, this.locker.settings(checkLockOptions("withLock's options", options)), handler);
+    } catch (error) {
+      return Promise.reject(error);
+    }
   }
 
   /** Takes a lock that is renewed until you release it. Nothing re-enters it, and `current()` doesn't see it. */

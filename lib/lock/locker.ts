@@ -17,6 +17,10 @@ const MAX_WAITERS = 100_000;
 const shuttingDown = (): Error =>
   new ShuttingDownError('The application is closing and takes no more locks. Try another instance.');
 
+/** A query builder runs only once it is resolved, so that too has to happen within the lock's frame. */
+const start = (handler: (lock: CallLock) => unknown, lock: CallLock): Promise<unknown> =>
+  within(lock, () => Promise.resolve(handler(lock)));
+
 /** Runs one application's locked calls, from the queue to the release, and sees them out at shutdown. */
 export class Locker {
   state: 'open' | 'draining' | 'closed' = 'open';
@@ -68,8 +72,7 @@ export class Locker {
 
     let outcome: { result: unknown } | { cause: unknown };
     try {
-      // A query builder runs only once it is resolved, so that too has to happen within the lock's frame.
-      const result = await within(lock, () => Promise.resolve(handler(lock)));
+      const result = await start(handler, lock);
       if (isObservable(result) && lock.held) return lockedStream(result, lock, settings);
       outcome = { result };
     } catch (cause) {
