@@ -94,8 +94,11 @@ export class RedisCluster {
   /** Promotes a replica of the shard of `key`, with the consent of its master, and returns it. */
   async failover(key: string) {
     const [replica] = await this.replicasOf(await this.masterOf(key));
-    await cluster(replica!, 'FAILOVER');
-    await until(() => isMaster(replica!));
+    // A request that comes too soon after the shard's last election gets no votes, and lapses after 5 s.
+    await until(
+      async () =>
+        (await isMaster(replica!)) || cluster(replica!, 'FAILOVER').then(() => until(() => isMaster(replica!), 6000)),
+    );
     return replica!;
   }
 

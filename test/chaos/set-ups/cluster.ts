@@ -87,8 +87,9 @@ export const cluster: SetUp = {
           name: 'hand a shard over to its replica',
           family: 'failover',
           async inject(_, random) {
-            await group.failover(anyKey(random));
+            // Masters vote on one master only once in two timeouts, and a replica stands only once in four.
             await setTimeoutOf(nodes, 3 * ALERT);
+            await group.failover(anyKey(random));
             await settle();
           },
         },
