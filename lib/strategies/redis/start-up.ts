@@ -6,7 +6,7 @@ import type { Link } from './link.js';
 /** Answers that waiting won't change, with what to do about each. */
 const REFUSALS: [RegExp, string][] = [
   [/WRONGPASS|NOAUTH|invalid password/, 'Check the user name and password.'],
-  [/NOPERM|can't (run this command|access)/, 'Give the user the rights that the manual lists.'],
+  [/NOPERM|ACL failure|can't (run this command|access)/, 'Give the user the rights that the manual lists.'],
   [/DB index is out of range|SELECT is not allowed/, 'Check the database number.'],
   [/MOVED \d|CROSSSLOT/, 'This is a Cluster: pass an ioredis Cluster as client.'],
   [/cluster support disabled/, 'This is no Cluster: pass its url, or an ioredis Redis as client.'],
