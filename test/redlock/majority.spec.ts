@@ -133,6 +133,27 @@ describe('votes', () => {
     await late;
   });
 
+  test('that renew a lease after its end are a loss, and put no copy back', async () => {
+    const nodes = await startNodes(3);
+    const { app, proxies } = await appThroughProxies(nodes);
+    // A bare ticket, as the lock's own deadline would release it first unless the event loop were blocked.
+    const news: string[] = [];
+    const hears = (word) => () => void news.push(word);
+    const ticket = app.backend.request(
+      { key: 'key', kind: 'exclusive', limit: 1, ttl: 1000, queue: true },
+      { held: hears('held'), busy: hears('busy'), lost: hears('lost'), failed: hears('failed') },
+    );
+    await until(async () => news.length > 0 && (await valuesOf(nodes, 'lock:key')).every(Boolean));
+    await nodes[0]!.admin.del('lock:key');
+    for (const proxy of proxies) proxy.hold('replies');
+    ticket.renew();
+    await until(async () => !(await valuesOf(nodes, 'lock:key')).some(Boolean));
+    for (const proxy of proxies) proxy.heal();
+    await until(() => news.length > 1);
+    expect(news).toEqual(['held', 'lost']);
+    expect(await valuesOf(nodes, 'lock:key')).toEqual([null, null, null]);
+  });
+
   test('a node that missed the release is cleaned when it returns', async () => {
     const nodes = await startNodes(3);
     const { app, proxies } = await appThroughProxies(nodes, { lock: { ttl: '60s' } });
