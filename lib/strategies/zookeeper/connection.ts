@@ -121,6 +121,8 @@ export class Connection {
       connect: `${address.host}:${address.port}`,
       timeout,
       debug_level: 0,
+      // Or the driver reads /dev/urandom after every reply, to shuffle this one address.
+      host_order_deterministic: true,
       // Past this many partial reads in a row, as of a long listing, the driver would report an expiry.
       response_counter_limit: 2 ** 31 - 1,
       ...resume,
