@@ -13,7 +13,7 @@ export class ProviderBinder {
     this.bindExisting();
     // Factories that have yet to run, for every request perhaps, bind what they make.
     for (const provider of discovery.getProviders()) {
-      if (!provider.isFactory) continue;
+      if (!provider.inject) continue; // Only a factory has that list. Nest 10.0 has no `isFactory`.
       const factory = provider.metatype as (...args: unknown[]) => unknown;
       provider.metatype = async (...args: unknown[]) => this.adopt(await factory(...args));
     }

@@ -1,5 +1,6 @@
 import { beforeAll, expect, test } from '@jest/globals';
 import { RedisServer } from '../support/redis-server.js';
+import { attempt } from './commands.js';
 import { expectChecksToPass, installCases, TSC } from './installs.js';
 import { NestApp } from './nest-app.js';
 
@@ -18,7 +19,9 @@ installCases(() => app, { ioredis: 'ioredis@5', zookeeper: 'zookeeper@7' });
 test('the oldest supported peers and TypeScript work', async () => {
   const nest = ['common', 'core', 'platform-express', 'testing'].map((name) => `@nestjs/${name}@10.0.0`);
   await app.install('--force', ...nest, 'ioredis@5.4.1', 'reflect-metadata@0.1.13', 'rxjs@7.2.0', 'typescript@5.4');
-  // Nest 10.0's own declarations have errors under strictFunctionTypes.
-  expect(await app.run([...TSC, '--strictFunctionTypes', 'false'])).toBe('');
+  // Two of Nest 10.0's own declarations don't compile in strict mode. The checks are emitted all the same.
+  const { output } = await attempt(app.folder, TSC);
+  const nestsOwn = expect.stringMatching(/^node_modules\/@nestjs\/common\/pipes\/file\//);
+  expect(output.match(/^\S.*/gm)).toEqual([nestsOwn, nestsOwn]);
   await expectChecksToPass(app, { REDIS_URL: (await RedisServer.start()).url });
 });
