@@ -31,7 +31,7 @@ export class Names {
 
   /** Lone surrogates are encoded too, since UTF-8 would turn them all into one character. */
   lock(key: string): string {
-    return this.#locks + (/[%{}\ud800-\udfff]/.test(key) ? key.replace(/[%{}\p{Surrogate}]/gu, escape) : key);
+    return this.#locks + key.replace(/[%{}\p{Surrogate}]/gu, escape);
   }
 
   helpers(lock: string): string[] {
