@@ -1,6 +1,7 @@
 import { afterEach, describe, expect, it, jest } from '@jest/globals';
 import { snowflakePresets } from 'nestjs-distributed';
 import { Generator } from '../../lib/snowflake/generator.js';
+import { Layout } from '../../lib/snowflake/layout.js';
 import { predictableIds } from '../../lib/snowflake/predictable-ids.js';
 import { snowflakeSettings } from '../../lib/snowflake/snowflake.options.js';
 import { startIds } from '../../lib/snowflake/start-ids.js';
@@ -111,6 +112,17 @@ describe('nextBatch', () => {
       const batch = batched!.service.nextBatch(count);
       expect(batch).toEqual(BigInt64Array.from({ length: count }, () => single!.service.nextBigInt()));
     }
+  });
+
+  it('carries from the low 32 bits into the high ones, as a sequence of 33 bits or more needs', async () => {
+    const { service } = await new World().start();
+    // The millisecond starts just below the carry, which would otherwise take four billion ids to reach.
+    const base = 2n ** 32n - 50n;
+    const compose = jest.spyOn(Layout.prototype, 'compose').mockReturnValue(base);
+    onCleanup(() => compose.mockRestore());
+    const first = service.nextBigInt();
+    expect(first).toBeLessThan(2n ** 32n - 1n);
+    expect([...service.nextBatch(100)]).toEqual(Array.from({ length: 100 }, (_, i) => first + BigInt(i + 1)));
   });
 
   it('gives a million increasing ids, and refuses any count but 0 to a million', async () => {
