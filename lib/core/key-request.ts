@@ -1,10 +1,10 @@
 import { BackendUnavailableError, ShuttingDownError } from './errors.js';
-import type { ConnectedStrategy } from './lock/connected-strategy.js';
+import type { ConnectedStrategy } from './server/connected-strategy.js';
 import type { KeyLock } from './lock/key-lock.js';
 import { quote } from './lock/keys.js';
 import type { Locker } from './lock/locker.js';
 import type { Backend, Ticket } from './strategy.js';
-import { backOff } from './back-off.js';
+import { backOff } from './server/back-off.js';
 
 /** Has the server change something about `key` with no lock. `what` is the change as a verb, for the message of a failure. */
 export async function changeKey<T>(

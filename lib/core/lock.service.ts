@@ -1,11 +1,12 @@
 import { ShuttingDownError } from './errors.js';
 import { fence, type FenceOptions } from './fence/fence.js';
-import { endLease, extendLease, takeLease, type Lease, type LeaseOptions } from './lease/lease.js';
+import { endLease, extendLease, takeLease, type Lease, type LeaseOptions } from './lease.js';
 import { IMPORT_THE_MODULE, madeByHand } from './missing-module.js';
-import { forget, OnceCall } from './once/once.js';
+import { forget, runOnce } from './once/once.js';
+import { ResultCodec } from './once/stored-result.js';
 import { checkOnceOptions, hashFingerprint, onceSettings, type OnceOptions } from './once/once.options.js';
-import { listLocks, type ListOptions } from './operating/list.js';
-import { revokeLock, type RevokeOptions } from './operating/revoke.js';
+import { listLocks, type ListOptions } from './operating.js';
+import { revokeLock, type RevokeOptions } from './operating.js';
 import { invalid, type Duration } from './option-checks.js';
 import type { ListedLock, LockState } from './strategy.js';
 import { detached } from './lock/call-chain.js';
@@ -71,8 +72,8 @@ export class LockService {
     const checked = checkOnceOptions("once's options", options);
     const { fingerprint } = checked;
     const hash = fingerprint === undefined ? undefined : hashFingerprint("fingerprint in once's options", fingerprint);
-    const call = new OnceCall(this.locker, key, onceSettings(this.locker, checked), hash, handler);
-    return (await call.run()) as Awaited<T>;
+    const settings = onceSettings(this.locker, checked);
+    return (await runOnce(this.locker, checkKey(key), settings, new ResultCodec(key, hash), handler)) as Awaited<T>;
   }
 
   /** Removes the result that `once` stored, and tells whether there was one. A handler that is running still stores its own. */

@@ -1,9 +1,9 @@
-import { BackgroundConnection } from './connect/background-connection.js';
-import { connectOnce } from './connect/connect-once.js';
-import { PendingBackend } from './connect/pending-backend.js';
+import { BackgroundConnection } from './server/background-connection.js';
+import { connectOnce } from './server/connect-once.js';
+import { PendingBackend } from './server/pending-backend.js';
 import { distributedSettings, type DistributedSettings } from './distributed.options.js';
-import { Alarms } from './lock/alarms.js';
-import { ConnectedStrategy } from './lock/connected-strategy.js';
+import { Alarms } from './server/alarms.js';
+import { ConnectedStrategy } from './server/connected-strategy.js';
 import { DEFAULT_TTL } from './lock/lock.options.js';
 import { Locker } from './lock/locker.js';
 import { safeLogger, type DistributedLogger } from './logger.js';

@@ -1,7 +1,7 @@
 import type { BackendUnavailableError } from './errors.js';
 
 /** What a strategy may offer beyond exclusive locks. The rest is refused before the strategy sees it. */
-export type Capability = 'shared' | 'limit' | 'holdAtLeast' | 'once' | 'lease' | 'list' | 'revoke';
+export type Capability = 'shared' | 'limit' | 'holdAtLeast' | 'once' | 'lease' | 'list' | 'revoke' | 'ticks';
 
 /** A way to reach a server. It holds no connection itself, so one value can serve several applications. */
 export interface Strategy {
@@ -52,12 +52,16 @@ export interface Backend {
   inspect(key: string): Promise<LockState>;
   /** Resolves if the server could grant a lock right now: on `key`, where that makes a difference. */
   ping(key?: string): Promise<void>;
-  /**
-   * Replaces a worker slot's record in one atomic step. `change` gets the stored record and the server's clock (Unix
-   * milliseconds), and returns the new record, or `undefined` to leave it. After a conflict `change` is called again;
-   * its last call is the one that took effect. Records are opaque and never expire.
-   */
-  updateSlot(slot: number, change: (stored: string | undefined, now: number) => string | undefined): Promise<void>;
+  /** Replaces a worker slot's record in one atomic step. Records are opaque and never expire. */
+  updateSlot(slot: number, change: RecordChange): Promise<void>;
+  /** For `'once'`. */
+  readonly results?: Results;
+  /** For `'lease'`. */
+  readonly leases?: Leases;
+  /** For `'ticks'`. */
+  readonly ticks?: TickRecords;
+  /** For `'list'` and `'revoke'`. */
+  readonly operating?: Operating;
   /** For `'once'`: the result that is stored for `key`, in one round trip. Results and locks of a key are separate. */
   readResult?(key: string): Promise<string | undefined>;
   /** For `'once'`: removes the result of `key`, and tells whether there was one. */
@@ -77,6 +81,80 @@ export interface Backend {
   revokeHolders?(key: string, token: number | undefined): Promise<number[]>;
   /** Closes the connections that it opened and stops its timers, promptly even if the server hangs. Never rejects. */
   close(): Promise<void>;
+}
+
+/**
+ * Gets a stored record and the server's clock (Unix milliseconds), and returns the new record, or `undefined` to leave it.
+ * After a conflict it is called again. Its last call is the one that took effect.
+ */
+export type RecordChange = (stored: string | undefined, now: number) => string | undefined;
+
+/** The results of `once`, as opaque text. A key's result and its lock are stored apart. Each method is one round trip. */
+export interface Results {
+  /**
+   * Tries once for an exclusive lock, as `Backend.request` does, unless the key has a result. It then takes nothing, and calls
+   * `found` as its last word. A result is found even while the key is taken. Both happen in one atomic step.
+   */
+  request(request: LockRequest, observer: TicketObserver & { found(result: string): void }): Ticket;
+  /** The key's result, for an exclusive holder that came by `Backend.request`. An earlier `forget` no longer affects it. */
+  read(holder: Ticket): Promise<string | undefined>;
+  /**
+   * Stores the result for `ms`, in one step with the check that this exclusive grant still stands. With `release`, that step
+   * also hands the key on, so the ticket's own `release` has nothing left to send. `'lost'` and `'forgotten'` store nothing.
+   * Safe to repeat: no two grants store the same text, so a step that finds its own text there answers `'stored'`.
+   */
+  store(holder: Ticket, result: string, ms: number, release: boolean): Promise<'stored' | 'forgotten' | 'lost'>;
+  /** Removes the result, and tells whether there was one. If the key has an exclusive holder, its `store` is `'forgotten'`. */
+  forget(key: string): Promise<boolean>;
+  /** When the key's result ends, by the server's clock, if it has one. */
+  expiry(key: string): Promise<Date | undefined>;
+}
+
+/** Exclusive locks that belong to no process. A `secret` here is 64 hex digits, and is never shown. */
+export interface Leases {
+  /**
+   * Turns this exclusive grant into a lease with the same token, which ends `ms` from now whatever the ttl. It resolves to
+   * false if the grant is gone. Safe to repeat. Later renewals and the release that follows leave the lease alone.
+   */
+  make(holder: Ticket, secret: string, ms: number): Promise<boolean>;
+  /**
+   * Has the lease end `ms` from now, or at once for 0, and wakes waiters in time. It resolves to false, and changes nothing,
+   * unless the key has a running lease with that token and that secret. A lease that was stored with no secret needs none.
+   */
+  change(key: string, token: number, secret: string | undefined, ms: number): Promise<boolean>;
+}
+
+/** One small record for each scheduled job, by its key. Records are opaque and never expire. */
+export interface TickRecords {
+  /** Replaces a record in one atomic step. */
+  update(key: string, change: RecordChange): Promise<void>;
+  list(): Promise<Map<string, string>>;
+}
+
+/** What an operator asks of a server. */
+export interface Operating {
+  /** Of the keys that are held or waited for, and begin with the plain text `prefix`, the `limit` with the most waiters. */
+  list(prefix: string, limit: number): Promise<ListedLock[]>;
+  /**
+   * Tells the holders of `key`, or the one with `token`, that they have lost it, and refuses their renewals. Each keeps the
+   * key until its release or its expiry; one that is only kept taken is freed at once. It resolves to their tokens, which
+   * `inspect` shows until they have let go. If it can't be done it rejects with `NotRevokedError`.
+   */
+  revoke(key: string, token: number | undefined): Promise<number[]>;
+  /** Judges the server's settings. It includes all that the strategy would log a warning about. */
+  check(): Promise<Finding[]>;
+}
+
+/** One line of the command's `check`. */
+export interface Finding {
+  readonly check: string;
+  /**
+   * With a `problem`, calls fail or two can hold a key while the server runs normally. A `warning` costs speed, or matters
+   * once the server crashes. `unknown` is for a server that won't say.
+   */
+  readonly status: 'ok' | 'warning' | 'problem' | 'unknown';
+  readonly message: string;
+  readonly remedy?: string;
 }
 
 /**

@@ -1,8 +1,8 @@
 import { Logger } from '@nestjs/common';
-import { Alarms } from '../core/lock/alarms.js';
+import { Alarms } from '../core/server/alarms.js';
 import type { CheckedOptions, LockSettings } from '../core/lock/lock.options.js';
 import { Locker } from '../core/lock/locker.js';
-import { ConnectedStrategy } from '../core/lock/connected-strategy.js';
+import { ConnectedStrategy } from '../core/server/connected-strategy.js';
 import type { Wait } from '../core/lock/wait.js';
 import { memory } from '../strategies/memory/memory.strategy.js';
 import { TestBackend } from './test-backend.js';

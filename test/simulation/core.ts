@@ -8,10 +8,10 @@ import { checkPatch, type Patch } from './patch.js';
 import { SimulatedProcess, type Timer } from './process.js';
 
 /** The code under test. */
-export type Core = typeof import('../../lib/core.js') & typeof import('../../lib/core/leader/candidate.js');
+export type Core = typeof import('../../lib/core.js') & typeof import('../../lib/core/leader.js');
 
 /** The modules that keep state of their own, and so are loaded anew for each process. */
-const STATEFUL = ['lib/core/lock/suspension.ts', 'lib/core/lock/pacing.ts'];
+const STATEFUL = ['lib/core/server/suspension.ts', 'lib/core/lock/pacing.ts'];
 
 const here = () => SimulatedProcess.current;
 const clear = (timer: Timer | undefined) => here().clearTimer(timer);
@@ -83,7 +83,7 @@ export async function loadCore(patch?: Patch): Promise<Core> {
     const forward = (key: string) => [key, (...args: unknown[]) => (own()[key] as Function)(...args)];
     perProcess.set(name, Object.fromEntries(Object.keys(load()).map(forward)));
   }
-  const entry = "export * from './lib/core.ts'; export * from './lib/core/leader/candidate.ts';";
+  const entry = "export * from './lib/core.ts'; export * from './lib/core/leader.ts';";
   return (await compile(entry, [...perProcess.keys()]))() as Core;
 }
 

@@ -46,7 +46,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'A lease is given out though the server did not make it',
     rule: 'exclusion',
-    file: 'lease/lease.ts',
+    file: 'lease.ts',
     find: 'ticket.becomeLease!(ttl))',
     replace: 'ticket.becomeLease!(ttl).catch(() => true))',
   },
@@ -67,7 +67,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: '`revoke` does not wait for the holder to let go',
     rule: 'losses',
-    file: 'operating/revoke.ts',
+    file: 'operating.ts',
     find: 'await this.#untilGone(new Set(tokens));',
     replace: ';',
   },

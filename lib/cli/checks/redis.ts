@@ -1,5 +1,5 @@
 import type { RedlockBackend } from '../../strategies/redis/redlock/redlock.backend.js';
-import type { ServerConnection } from '../../strategies/redis/server-connection.js';
+import type { ServerConnection } from '../../strategies/redis/connection/server-connection.js';
 import type { RedisBackend } from '../../strategies/redis/single/redis.backend.js';
 import { messageOf } from '../output.js';
 import { findingsOf, type Finding } from './finding.js';

@@ -10,7 +10,7 @@ const finding = findingsOf('rights');
 const AT_ONCE = { wait: 0 };
 
 /** Each uses a key of its own, and leaves nothing that lasts. */
-const TRIALS: Record<'lock' | Capability, (locks: LockService, key: string) => Promise<unknown>> = {
+const TRIALS: Record<'lock' | Exclude<Capability, 'ticks'>, (locks: LockService, key: string) => Promise<unknown>> = {
   lock: (locks, key) => locks.withLock(key, () => locks.inspect(key), AT_ONCE),
   shared: (locks, key) => locks.withLock(key, () => {}, { ...AT_ONCE, shared: true }),
   limit: (locks, key) => locks.withLock(key, () => {}, { ...AT_ONCE, limit: 2 }),
@@ -24,7 +24,9 @@ const TRIALS: Record<'lock' | Capability, (locks: LockService, key: string) => P
 /** Does once each thing that the strategy offers. */
 export async function checkRights({ locks, backend }: Connection, target: Target, prefix: string): Promise<Finding[]> {
   const trials = new Map<string, () => Promise<unknown>>(
-    (['lock', ...target.strategy.offers] as const).map((name) => [name, () => TRIALS[name](locks, prefix + name)]),
+    (['lock', ...target.strategy.offers] as const)
+      .filter((name) => name !== 'ticks')
+      .map((name) => [name, () => TRIALS[name](locks, prefix + name)]),
   );
   if (snowflakeSettings(target.snowflake).enabled) {
     trials.set('worker slots', () => backend.updateSlot(LAYOUTS_SLOT, (stored) => stored ?? encodeLayouts([])));

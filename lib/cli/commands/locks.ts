@@ -1,5 +1,5 @@
 import { quote } from '../../core/lock/keys.js';
-import { DEFAULT_LIMIT, MAX_LIMIT } from '../../core/operating/list.js';
+import { DEFAULT_LIMIT, MAX_LIMIT } from '../../core/operating.js';
 import { integer } from '../../core/option-checks.js';
 import type { LockHolder } from '../../core/strategy.js';
 import { EXIT } from '../exit-status.js';

@@ -6,7 +6,7 @@ import { quote } from './keys.js';
 import { LockEntry } from './lock-entry.js';
 import { CallLock, entryHeldBy } from './lock.js';
 import type { LockSettings } from './lock.options.js';
-import { totalSuspension } from './suspension.js';
+import { totalSuspension } from '../server/suspension.js';
 import type { Wait } from './wait.js';
 
 /** How often a call asks for all its remaining keys together. Under more contention than that, it goes one by one. */

@@ -3,13 +3,13 @@ import type { Channel } from 'node:diagnostics_channel';
 import type { BackendUnavailableError } from '../errors.js';
 import type { LinkedQueue, QueueItem } from '../linked-queue.js';
 import type { LockRequest, Ticket, TicketObserver } from '../strategy.js';
-import type { Alarm } from './alarms.js';
+import type { Alarm } from '../server/alarms.js';
 import { detached } from './call-chain.js';
-import type { ConnectedStrategy } from './connected-strategy.js';
+import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import { quote } from './keys.js';
 import { channels, type LockEvent } from './lock.events.js';
 import { Release } from './release.js';
-import { suspensionSince, totalSuspension } from './suspension.js';
+import { suspensionSince, totalSuspension } from '../server/suspension.js';
 
 /** Covers a server clock that runs up to 2% fast, and a timer that fires a little late. */
 const margin = (lease: number): number => lease * 0.02 + 50;

@@ -1,7 +1,7 @@
 import { InvalidOptionsError } from '../errors.js';
 import { duration, flag, integer, invalid, oneOf, optionsOf, show, text, type Duration } from '../option-checks.js';
 import type { LockRequest } from '../strategy.js';
-import type { ConnectedStrategy } from './connected-strategy.js';
+import type { ConnectedStrategy } from '../server/connected-strategy.js';
 
 /** The options that the module can set for every lock. */
 export interface LockDefaults {

@@ -2,7 +2,7 @@
 import { InvalidLockKeyError, LockLostError } from '../errors.js';
 import { live, type Frame } from './call-chain.js';
 import { quote } from './keys.js';
-import type { ConnectedStrategy } from './connected-strategy.js';
+import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import type { CallTracer } from './call-tracing.js';
 import type { KeyLock } from './key-lock.js';
 import type { LockSettings } from './lock.options.js';

@@ -1,10 +1,10 @@
 import { LockLostError, ShuttingDownError } from '../errors.js';
 import { LinkedQueue } from '../linked-queue.js';
 import { Acquisition } from './acquisition.js';
-import type { Alarms } from './alarms.js';
+import type { Alarms } from '../server/alarms.js';
 import { currentFrame, within, type Frame } from './call-chain.js';
 import { callChannel, type CallTracer, type TracedCall } from './call-tracing.js';
-import type { ConnectedStrategy } from './connected-strategy.js';
+import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import type { KeyLock, KeyLockRegistry } from './key-lock.js';
 import { checkKeys } from './keys.js';
 import { holdWhileConsumed } from './lazy-results/lazy-result.js';

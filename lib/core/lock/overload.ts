@@ -1,5 +1,5 @@
 import { BackendUnavailableError } from '../errors.js';
-import type { ConnectedStrategy } from './connected-strategy.js';
+import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import { quote } from './keys.js';
 import type { Call } from './lock.js';
 

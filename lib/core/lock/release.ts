@@ -1,7 +1,7 @@
-import { backOff } from '../back-off.js';
+import { backOff } from '../server/back-off.js';
 import type { Ticket } from '../strategy.js';
-import type { Alarm } from './alarms.js';
-import type { ConnectedStrategy } from './connected-strategy.js';
+import type { Alarm } from '../server/alarms.js';
+import type { ConnectedStrategy } from '../server/connected-strategy.js';
 
 /** How long anyone waits for a release to be confirmed. After that it goes on in the background. */
 const PATIENCE = 1000;

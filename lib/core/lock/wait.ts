@@ -1,6 +1,6 @@
 import { BackendUnavailableError, LockTimeoutError } from '../errors.js';
 import type { LinkedQueue, QueueItem } from '../linked-queue.js';
-import type { Alarm } from './alarms.js';
+import type { Alarm } from '../server/alarms.js';
 import { detached, type Frame } from './call-chain.js';
 import type { KeyLockListener } from './key-lock.js';
 import { quote } from './keys.js';

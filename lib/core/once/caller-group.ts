@@ -1,7 +1,7 @@
-import { backOff } from '../back-off.js';
+import { backOff } from '../server/back-off.js';
 import { BackendUnavailableError } from '../errors.js';
 import { detached } from '../lock/call-chain.js';
-import type { ConnectedStrategy } from '../lock/connected-strategy.js';
+import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import type { LockSettings } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
 import type { Wait } from '../lock/wait.js';

@@ -9,7 +9,7 @@ import { checkLockOptions } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
 import { CallerGroup, type Caller, type Setback } from './caller-group.js';
 import type { OnceSettings } from './once.options.js';
-import { decodeResult, encodeResult } from './stored-result.js';
+import type { ResultCodec } from './stored-result.js';
 
 type Outcome = { result: unknown } | { error: unknown };
 
@@ -19,8 +19,19 @@ const MAX_LAPSES = 3;
 /** The frames of the handlers that are running. */
 const running = new WeakMap<Frame, KeyLock>();
 
+/** Runs `handler` unless the server has a result for `key`, and stores what it returns. */
+export function runOnce(
+  locker: Locker,
+  key: string,
+  settings: OnceSettings,
+  codec: ResultCodec,
+  handler: (lock: Lock) => unknown,
+): Promise<unknown> {
+  return new OnceCall(locker, key, settings, codec, handler).run();
+}
+
 /** One call of `once`: it waits for a stored result or, if its turn comes first, runs its own handler. */
-export class OnceCall {
+class OnceCall {
   readonly #key: string;
   readonly #settings: OnceSettings;
   #lapses = 0;
@@ -30,8 +41,7 @@ export class OnceCall {
     private readonly locker: Locker,
     key: unknown,
     settings: OnceSettings,
-    /** Hashed. */
-    private readonly fingerprint: string | undefined,
+    private readonly codec: ResultCodec,
     private readonly handler: (lock: Lock) => unknown,
   ) {
     this.#key = checkKey(key);
@@ -77,7 +87,7 @@ export class OnceCall {
         } else if (outcome && 'error' in outcome) throw outcome.error;
         else if (outcome) return outcome.result;
       }
-      return decodeResult(key, caller.stored, this.fingerprint);
+      return this.codec.decode(caller.stored);
     } finally {
       caller.wait.end();
       group.leave(caller);
@@ -147,7 +157,7 @@ export class OnceCall {
       running.delete(lock);
     }
 
-    const { stored, error } = encodeResult(key, result, this.fingerprint);
+    const { stored, error } = this.codec.encode(result, keyLock.token);
     try {
       const store = () => askAsHolder(keyLock, ttl, (ticket) => ticket.storeResult!(stored, keep));
       if (await group.publish(stored, store)) return error ? { error } : { result };

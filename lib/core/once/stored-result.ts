@@ -5,6 +5,8 @@ import { fromItems, toItems } from './plain-data.js';
 /** What the server keeps for a key, as JSON. docs/formats/once.md describes it. */
 interface StoredResult {
   readonly version: 1;
+  /** The fencing token of the run. */
+  readonly token?: number;
   /** The hash of the first call's fingerprint, if it had one. */
   readonly fingerprint?: string;
   readonly value?: unknown;
@@ -12,13 +14,32 @@ interface StoredResult {
   readonly notStored?: string;
 }
 
+/** Turns one call's result into the text to store, and stored text into that call's result. */
+export class ResultCodec {
+  constructor(
+    private readonly key: string,
+    /** Hashed. */
+    private readonly fingerprint: string | undefined,
+  ) {}
+
+  /** The grant's `token` makes the text unlike that of any other run. */
+  encode(result: unknown, token: number): { stored: string; error?: ResultNotStoredError } {
+    return encodeResult(this.key, result, this.fingerprint, token);
+  }
+
+  decode(stored: string): unknown {
+    return decodeResult(this.key, stored, this.fingerprint);
+  }
+}
+
 /** The text to store for `result` and, if that doesn't hold the result, the error for the call that ran. */
 export function encodeResult(
   key: string,
   result: unknown,
   fingerprint: string | undefined,
+  token?: number,
 ): { stored: string; error?: ResultNotStoredError } {
-  const record: StoredResult = { version: 1, fingerprint };
+  const record: StoredResult = { version: 1, token, fingerprint };
   try {
     return { stored: JSON.stringify({ ...record, value: toItems(result) }) };
   } catch (cause) {

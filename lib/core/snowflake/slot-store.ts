@@ -1,4 +1,4 @@
-import { backOff } from '../back-off.js';
+import { backOff } from '../server/back-off.js';
 import { BackendUnavailableError, ShuttingDownError } from '../errors.js';
 import type { Backend } from '../strategy.js';
 import type { Clock } from './clock.js';

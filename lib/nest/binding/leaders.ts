@@ -3,7 +3,7 @@ import { Logger } from '@nestjs/common';
 import type { DiscoveryService } from '@nestjs/core';
 import { InvalidOptionsError, NotBoundError, ShuttingDownError } from '../../core/errors.js';
 import { interceptorOf } from './binding.js';
-import { Candidate } from '../../core/leader/candidate.js';
+import { Candidate } from '../../core/leader.js';
 import { checkKeys } from '../../core/lock/keys.js';
 import { LockInterceptor } from './lock.interceptor.js';
 import type { Lock } from '../../core/lock/lock.js';

@@ -1,4 +1,6 @@
-import { OnceCall } from '../../core/once/once.js';
+import { checkKey } from '../../core/lock/keys.js';
+import { runOnce } from '../../core/once/once.js';
+import { ResultCodec } from '../../core/once/stored-result.js';
 import { checkOnceOptions, hashFingerprint, onceSettings, type OnceOptions } from '../../core/once/once.options.js';
 import { invalid } from '../../core/option-checks.js';
 import type { AsyncMethod } from './with-lock.decorator.js';
@@ -33,7 +35,8 @@ export function Once(key: unknown, options: unknown): WrappingDecorator {
         const hash =
           fingerprint && hashFingerprint(`The fingerprint in ${method.where}`, fingerprint.apply(instance, args));
         const handler = (): unknown => method.original.apply(instance, args);
-        return new OnceCall(locker, method.key(instance, args), settings, hash, handler).run();
+        const key = checkKey(method.key(instance, args));
+        return runOnce(locker, key, settings, new ResultCodec(key, hash), handler);
       };
     };
   });

@@ -1,4 +1,4 @@
-import { backOff } from '../../core/back-off.js';
+import { backOff } from '../../core/server/back-off.js';
 import type { Connection } from './connection.js';
 import { randomId } from './random-id.js';
 import { afterSilence, clearTimeout, setTimeout } from './timers.js';

@@ -1,4 +1,4 @@
-import { backOff } from '../../core/back-off.js';
+import { backOff } from '../../core/server/back-off.js';
 import { InvalidOptionsError } from '../../core/errors.js';
 import type { StrategyContext } from '../../core/strategy.js';
 import { BEGIN, Connection, ConnectionFailure, type Driver } from './connection.js';

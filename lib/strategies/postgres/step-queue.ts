@@ -1,5 +1,5 @@
 import { hostname } from 'node:os';
-import { backOff } from '../../core/back-off.js';
+import { backOff } from '../../core/server/back-off.js';
 import type { BackendUnavailableError } from '../../core/errors.js';
 import { argumentsFor, readReply, type Answer, type Change } from './batch.js';
 import { BEGIN, ConnectionFailure, type Connection } from './connection.js';

@@ -1,10 +1,10 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { backOff } from '../../core/back-off.js';
+import { backOff } from '../../core/server/back-off.js';
 import { BackendUnavailableError } from '../../core/errors.js';
 import type { ListedLock, LockState } from '../../core/strategy.js';
 import type { Names } from './names.js';
-import { isRefusal } from './reconnecting-client.js';
-import type { ServerConnection } from './server-connection.js';
+import { isRefusal } from './connection/reconnecting-client.js';
+import type { ServerConnection } from './connection/server-connection.js';
 
 /** How many names one SCAN goes through. It takes about a millisecond. */
 const SCAN_COUNT = 1000;

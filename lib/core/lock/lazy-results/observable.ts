@@ -1,5 +1,5 @@
 import { LockLostError } from '../../errors.js';
-import type { Alarm } from '../alarms.js';
+import type { Alarm } from '../../server/alarms.js';
 import { within } from '../call-chain.js';
 import type { CallLock } from '../lock.js';
 import type { LockSettings } from '../lock.options.js';

@@ -1,5 +1,5 @@
 import { BackendUnavailableError } from '../../../core/errors.js';
-import { ignore } from '../reconnecting-client.js';
+import { ignore } from '../connection/reconnecting-client.js';
 import type { Node, Question } from './node.js';
 import type { Judge, Quorum } from './quorum.js';
 import type { TokenClock } from './token-clock.js';

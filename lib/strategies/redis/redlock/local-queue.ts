@@ -2,7 +2,7 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import { LinkedQueue, type QueueItem } from '../../../core/linked-queue.js';
 import { lookInterval, pollInterval, retryInterval } from '../intervals.js';
 import { LookTimer } from '../look-timer.js';
-import { ignore } from '../reconnecting-client.js';
+import { ignore } from '../connection/reconnecting-client.js';
 import type { Node } from './node.js';
 import { graceAfter, pauseAfter, type Quorum } from './quorum.js';
 import type { RedlockTicket } from './redlock.ticket.js';

@@ -1,4 +1,4 @@
-import { ignore } from '../reconnecting-client.js';
+import { ignore } from '../connection/reconnecting-client.js';
 import type { StrategyContext } from '../../../core/strategy.js';
 import type { Greeting, Node } from './node.js';
 import type { TokenClock } from './token-clock.js';

@@ -1,9 +1,9 @@
 import type { Redis } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { Names } from '../names.js';
-import { isRefusal } from '../reconnecting-client.js';
-import type { Script } from '../script.js';
-import { ServerConnection, type ServerOptions, type Step } from '../server-connection.js';
+import { isRefusal } from '../connection/reconnecting-client.js';
+import type { Script } from '../connection/script.js';
+import { ServerConnection, type ServerOptions, type Step } from '../connection/server-connection.js';
 import { UNDECIDED } from './life.lua.js';
 
 /** A step to put to the nodes. */

@@ -1,4 +1,4 @@
-import { backOff } from '../../../core/back-off.js';
+import { backOff } from '../../../core/server/back-off.js';
 import { BackendUnavailableError } from '../../../core/errors.js';
 import { afterListening, nextTick } from '../real-timers.js';
 import type { Node, Question } from './node.js';

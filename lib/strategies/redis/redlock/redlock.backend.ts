@@ -12,7 +12,7 @@ import { revocationInterval } from '../intervals.js';
 import { Names, processName } from '../names.js';
 import { CHANNEL } from '../prelude.lua.js';
 import { clearTimeout, setTimeout } from '../real-timers.js';
-import { warnOnce } from '../start-up.js';
+import { warnOnce } from '../connection/start-up.js';
 import { Attempt } from './attempt.js';
 import { LocalQueue } from './local-queue.js';
 import { Membership } from './membership.js';

@@ -1,7 +1,13 @@
 import type { Redis } from 'ioredis';
 import { InvalidOptionsError } from '../../../core/errors.js';
 import { duration, invalid, optionsOf, type Duration } from '../../../core/option-checks.js';
-import { ADDRESS_OPTIONS, endpointOf, type Endpoint, type RedisAddress, type RedisClient } from '../endpoint.js';
+import {
+  ADDRESS_OPTIONS,
+  endpointOf,
+  type Endpoint,
+  type RedisAddress,
+  type RedisClient,
+} from '../connection/endpoint.js';
 import { prefixOf } from '../names.js';
 import type { Strategy } from '../../../core/strategy.js';
 import { sameServer } from './membership.js';

@@ -2,7 +2,7 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
 import { retryInterval } from '../intervals.js';
 import { clearTimeout, setTimeout } from '../real-timers.js';
-import { ignore } from '../reconnecting-client.js';
+import { ignore } from '../connection/reconnecting-client.js';
 import { TicketBase } from '../ticket-base.js';
 import type { Attempt, Refusal } from './attempt.js';
 import { graceAfter, pauseAfter, type Quorum } from './quorum.js';

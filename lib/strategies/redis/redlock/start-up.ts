@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { InvalidOptionsError } from '../../../core/errors.js';
-import { ignore } from '../reconnecting-client.js';
-import { REMEDIES, type Remedy } from '../remedies.js';
-import { untilReady, warnOfEviction } from '../start-up.js';
+import { ignore } from '../connection/reconnecting-client.js';
+import { REMEDIES, type Remedy } from '../connection/remedies.js';
+import { untilReady, warnOfEviction } from '../connection/start-up.js';
 import type { StrategyContext } from '../../../core/strategy.js';
 import type { Node } from './node.js';
 import type { RedlockBackend } from './redlock.backend.js';

@@ -1,9 +1,9 @@
 import slotOf from 'cluster-key-slot';
 import type { Cluster, ClusterNode } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
-import { copyCluster } from '../cluster-client.js';
-import { unavailable } from '../reconnecting-client.js';
-import { ServerConnection, type ServerOptions, type Step } from '../server-connection.js';
+import { copyCluster } from '../connection/cluster-client.js';
+import { unavailable } from '../connection/reconnecting-client.js';
+import { ServerConnection, type ServerOptions, type Step } from '../connection/server-connection.js';
 import type { Names } from '../names.js';
 import { slotTagOf } from './slot-tags.js';
 import type { Topology } from './topology.js';

@@ -1,7 +1,7 @@
 import type { Redis } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { Names } from '../names.js';
-import { ServerConnection, type ServerOptions, type Step } from '../server-connection.js';
+import { ServerConnection, type ServerOptions, type Step } from '../connection/server-connection.js';
 import { slotTagOf } from './slot-tags.js';
 import type { Topology } from './topology.js';
 

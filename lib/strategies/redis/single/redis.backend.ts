@@ -3,8 +3,8 @@ import type { Backend, ListedLock, LockRequest, LockState, Ticket, TicketObserve
 import { retryInterval, revocationInterval } from '../intervals.js';
 import { processName, type Names } from '../names.js';
 import { CHANNEL } from '../prelude.lua.js';
-import { ignore } from '../reconnecting-client.js';
-import type { ServerConnection, ServerOptions } from '../server-connection.js';
+import { ignore } from '../connection/reconnecting-client.js';
+import type { ServerConnection, ServerOptions } from '../connection/server-connection.js';
 import { ClusterTopology } from './cluster.js';
 import { LOCK_SCRIPT } from './lock.lua.js';
 import { OneEndpoint } from './one-endpoint.js';

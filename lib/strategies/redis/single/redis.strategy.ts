@@ -1,9 +1,9 @@
 import { integer, optionsOf } from '../../../core/option-checks.js';
 import type { Strategy } from '../../../core/strategy.js';
-import { ADDRESS_OPTIONS, endpointOf, type RedisAddress } from '../endpoint.js';
+import { ADDRESS_OPTIONS, endpointOf, type RedisAddress } from '../connection/endpoint.js';
 import { Names, prefixOf } from '../names.js';
 import { RedisBackend } from './redis.backend.js';
-import { untilReady, warnOfEviction, warnOnce } from '../start-up.js';
+import { untilReady, warnOfEviction, warnOnce } from '../connection/start-up.js';
 
 /** The options of `redis()`: an address, as a `url`, a `client` or ioredis's options, and these two. */
 export interface RedisStrategyOptions extends RedisAddress {

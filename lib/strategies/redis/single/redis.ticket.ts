@@ -1,8 +1,8 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
-import { ignore } from '../reconnecting-client.js';
-import type { Step } from '../server-connection.js';
+import { ignore } from '../connection/reconnecting-client.js';
+import type { Step } from '../connection/server-connection.js';
 import { TicketBase } from '../ticket-base.js';
 import type { StepRunner } from './step-runner.js';
 import type { Topology } from './topology.js';

@@ -1,5 +1,5 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
-import type { ServerConnection, Step } from '../server-connection.js';
+import type { ServerConnection, Step } from '../connection/server-connection.js';
 
 /** Knows which server has which key. */
 export interface Topology {

@@ -1,4 +1,4 @@
-import { backOff } from '../../../core/back-off.js';
+import { backOff } from '../../../core/server/back-off.js';
 import type { StrategyContext } from '../../../core/strategy.js';
 import type { Address, Settings } from '../options.js';
 import type { Addresses } from './addresses.js';

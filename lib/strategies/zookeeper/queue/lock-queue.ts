@@ -1,5 +1,5 @@
 import { posix } from 'node:path';
-import { backOff } from '../../../core/back-off.js';
+import { backOff } from '../../../core/server/back-off.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { type Connection, EPHEMERAL_SEQUENTIAL, NO_NODE, OK } from '../client/connection.js';
 import { clearTimeout, now, setTimeout } from '../client/real-time.js';

@@ -1,7 +1,7 @@
 import { inspect } from 'node:util';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import { redis, type RedisAddress } from 'nestjs-distributed/redis';
-import { ADDRESS_OPTIONS, endpointOf } from '../../../../lib/strategies/redis/endpoint.js';
+import { ADDRESS_OPTIONS, endpointOf } from '../../../../lib/strategies/redis/connection/endpoint.js';
 import { startApp } from '../../../support/app.js';
 import { DRIVERS, owned } from '../../../support/ioredis.js';
 import { freePort } from '../../../support/ports.js';

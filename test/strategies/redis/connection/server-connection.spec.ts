@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import { Redis } from 'ioredis';
-import { ServerConnection, type Step } from '../../../../lib/strategies/redis/server-connection.js';
+import { ServerConnection, type Step } from '../../../../lib/strategies/redis/connection/server-connection.js';
 import { onCleanup } from '../../../support/cleanup.js';
 import { Proxy } from '../../../support/proxy.js';
 import { RedisServer } from '../../../support/redis-server.js';

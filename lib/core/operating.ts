@@ -1,10 +1,47 @@
-import { backOff } from '../back-off.js';
-import { BackendUnavailableError, NotRevokedError, ShuttingDownError } from '../errors.js';
-import { checkKey, quote } from '../lock/keys.js';
-import type { Locker } from '../lock/locker.js';
-import { integer, optionsOf } from '../option-checks.js';
-import type { Backend, LockHolder } from '../strategy.js';
-import { backendFor } from './operated-strategy.js';
+import { BackendUnavailableError, InvalidOptionsError, NotRevokedError, ShuttingDownError } from './errors.js';
+import { checkKey, quote } from './lock/keys.js';
+import { checkLockOptions } from './lock/lock.options.js';
+import type { Locker } from './lock/locker.js';
+import { integer, invalid, optionsOf } from './option-checks.js';
+import { backOff } from './server/back-off.js';
+import type { Backend, ListedLock, LockHolder } from './strategy.js';
+
+/** The options of `locks.list`. */
+export interface ListOptions {
+  /** Only the keys that begin with this text. It is never a pattern. */
+  prefix?: string;
+  /** How many keys to give at most, up to 1,000,000. 1,000 by default. */
+  limit?: number;
+  /** One of the module's `strategies`, instead of its `strategy`. */
+  strategy?: string;
+}
+
+/** @internal */
+export const DEFAULT_LIMIT = 1000;
+/** @internal */
+export const MAX_LIMIT = 1_000_000;
+
+/** @internal */
+export async function listLocks(locker: Locker, options: unknown = {}): Promise<ListedLock[]> {
+  const given = optionsOf("list's options", options, ['prefix', 'limit', 'strategy']);
+  const { prefix = '', limit = DEFAULT_LIMIT } = given;
+  if (typeof prefix !== 'string') throw invalid("prefix in list's options", prefix, 'a string');
+  const most = integer("limit in list's options", limit, 1, MAX_LIMIT);
+  const found = await backendFor(locker, 'list', given.strategy).listLocks!(prefix, most);
+  return found.toSorted((a, b) => b.waiting - a.waiting || (a.key < b.key ? -1 : 1));
+}
+
+/** The backend that an operator's call is about, once it is known to offer that call. */
+function backendFor(locker: Locker, call: 'list' | 'revoke', name: unknown): Backend {
+  const { strategy } = locker.settings(checkLockOptions(`${call}'s options`, { strategy: name }, ['strategy']));
+  if (!strategy.definition.offers.includes(call)) {
+    throw new InvalidOptionsError(
+      `The ${strategy.definition.name} strategy doesn't offer ${call}. Use inspect to find a key's holder, and stop that process.`,
+    );
+  }
+  if (locker.state === 'closed') throw new ShuttingDownError('The application has closed.');
+  return strategy.backend;
+}
 
 /** The options of `locks.revoke`. */
 export interface RevokeOptions {

@@ -1,5 +1,5 @@
-import { InvalidOptionsError } from '../../core/errors.js';
-import { flag, integer, invalid, text } from '../../core/option-checks.js';
+import { InvalidOptionsError } from '../../../core/errors.js';
+import { flag, integer, invalid, text } from '../../../core/option-checks.js';
 
 const MAX_INTEGER = 2 ** 31 - 1;
 const TLS_PROFILES = ['RedisCloudFixed', 'RedisCloudFlexible'];

@@ -1,6 +1,6 @@
 import type { Cluster, Redis, RedisOptions } from 'ioredis';
-import { InvalidOptionsError } from '../../core/errors.js';
-import { invalid, text } from '../../core/option-checks.js';
+import { InvalidOptionsError } from '../../../core/errors.js';
+import { invalid, text } from '../../../core/option-checks.js';
 import { databaseOf, DRIVER_OPTIONS, driverOptionsOf } from './driver-options.js';
 
 /** An ioredis client of version 5 or 6, whose types don't fit each other. It is only copied, never used or closed. */

@@ -1,9 +1,9 @@
 import { describe, expect, jest, test } from '@jest/globals';
 import { BackendUnavailableError, DistributedHealthIndicator, memory, WhileLeader } from 'nestjs-distributed';
 import { createDistributed, LockService, SnowflakeService, type Strategy } from 'nestjs-distributed/core';
-import { recordingLogger, startApp } from '../support/app.js';
-import { onCleanup } from '../support/cleanup.js';
-import { gate, until } from '../support/time.js';
+import { recordingLogger, startApp } from '../../support/app.js';
+import { onCleanup } from '../../support/cleanup.js';
+import { gate, until } from '../../support/time.js';
 
 /** `memory()`, which refuses to connect until `open` is called. */
 function refusing() {

@@ -1,6 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises';
-import { BackendUnavailableError } from '../../core/errors.js';
-import type { StrategyContext } from '../../core/strategy.js';
+import { BackendUnavailableError } from '../../../core/errors.js';
+import type { StrategyContext } from '../../../core/strategy.js';
 import { REMEDIES, type Remedy } from './remedies.js';
 import type { ServerConnection } from './server-connection.js';
 

@@ -1,9 +1,9 @@
 import dns from 'node:dns';
 import type { Redis } from 'ioredis';
-import { backOff } from '../../core/back-off.js';
-import { BackendUnavailableError } from '../../core/errors.js';
+import { backOff } from '../../../core/server/back-off.js';
+import { BackendUnavailableError } from '../../../core/errors.js';
 import { addressOf, hostNameOf, passwordOf, settingsFor } from './client-settings.js';
-import { afterListening, clearInterval, clearTimeout, setInterval, setTimeout } from './real-timers.js';
+import { afterListening, clearInterval, clearTimeout, setInterval, setTimeout } from '../real-timers.js';
 
 /** Silence is counted in ticks of this many milliseconds, so a pause of ours, however long, counts as one. */
 const TICK = 500;

@@ -1,4 +1,4 @@
-import type { BackendUnavailableError } from '../../core/errors.js';
+import type { BackendUnavailableError } from '../../../core/errors.js';
 
 /**
  * One atomic step on one key. It must be safe to repeat, since it is sent again if the connection drops before its

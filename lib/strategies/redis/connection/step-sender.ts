@@ -1,6 +1,6 @@
-import type { BackendUnavailableError } from '../../core/errors.js';
-import { LinkedQueue, type QueueItem } from '../../core/linked-queue.js';
-import { nextTick } from './real-timers.js';
+import type { BackendUnavailableError } from '../../../core/errors.js';
+import { LinkedQueue, type QueueItem } from '../../../core/linked-queue.js';
+import { nextTick } from '../real-timers.js';
 import { isRefusal, type ReconnectingClient } from './reconnecting-client.js';
 import type { Script } from './script.js';
 import { StepQueue, type Step } from './step-queue.js';

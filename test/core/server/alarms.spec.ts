@@ -1,6 +1,6 @@
 import { afterEach, expect, jest, test } from '@jest/globals';
 import fc from 'fast-check';
-import { Alarms } from '../../../lib/core/lock/alarms.js';
+import { Alarms } from '../../../lib/core/server/alarms.js';
 
 afterEach(() => void jest.useRealTimers());
 

@@ -1,6 +1,6 @@
 import { checkServerIdentity, type ConnectionOptions } from 'node:tls';
 import type { Cluster, ClusterNode, ClusterOptions, Redis } from 'ioredis';
-import { backOff } from '../../core/back-off.js';
+import { backOff } from '../../../core/server/back-off.js';
 
 /** Our own copy of the user's Cluster client. It connects at once, and only serves to keep the map of hash slots. */
 export function copyCluster(template: Cluster, onError: (cause: unknown) => void): Cluster {

@@ -7,7 +7,7 @@ import {
   type Backend,
   type Strategy,
 } from 'nestjs-distributed/core';
-import { onCleanup } from '../../support/cleanup.js';
+import { onCleanup } from '../support/cleanup.js';
 
 const HOLDER = { fencingToken: 7, host: 'web-1', pid: 41 };
 const held = async () => ({ holders: [HOLDER], waiting: 0 });

@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import type { Redis } from 'ioredis';
 import { addressOf } from './client-settings.js';
-import { afterListening, clearTimeout, setTimeout } from './real-timers.js';
+import { afterListening, clearTimeout, setTimeout } from '../real-timers.js';
 import { ignore, isRefusal, ReconnectingClient } from './reconnecting-client.js';
 
 /** How often a message is sent round. That finds a dead connection, and keeps a NAT from calling either one idle. */

@@ -1,9 +1,9 @@
-import { backOff } from '../back-off.js';
-import { LockLostError } from '../errors.js';
-import { detached } from '../lock/call-chain.js';
-import type { CallLock, Lock } from '../lock/lock.js';
-import type { LockSettings } from '../lock/lock.options.js';
-import type { Locker } from '../lock/locker.js';
+import { backOff } from './server/back-off.js';
+import { LockLostError } from './errors.js';
+import { detached } from './lock/call-chain.js';
+import type { CallLock, Lock } from './lock/lock.js';
+import type { LockSettings } from './lock/lock.options.js';
+import type { Locker } from './lock/locker.js';
 
 const FIRST_PAUSE = 250;
 const LONGEST_PAUSE = 30_000;

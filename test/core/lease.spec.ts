@@ -1,7 +1,7 @@
 import { expect, test } from '@jest/globals';
 import { memory } from 'nestjs-distributed/core';
-import { block, sleep, until } from '../../support/time.js';
-import { instance, outage } from '../once/support.js';
+import { block, sleep, until } from '../support/time.js';
+import { instance, outage } from './once/support.js';
 
 const ttl = '15 min';
 

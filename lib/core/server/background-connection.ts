@@ -1,5 +1,5 @@
-import { backOff } from '../back-off.js';
-import type { ConnectedStrategy } from '../lock/connected-strategy.js';
+import { backOff } from './back-off.js';
+import type { ConnectedStrategy } from './connected-strategy.js';
 import type { DistributedLogger } from '../logger.js';
 import type { Backend } from '../strategy.js';
 import { connectOnce, type ConnectContext } from './connect-once.js';

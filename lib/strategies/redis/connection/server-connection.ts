@@ -1,5 +1,5 @@
 import type { Redis } from 'ioredis';
-import type { BackendUnavailableError } from '../../core/errors.js';
+import type { BackendUnavailableError } from '../../../core/errors.js';
 import { Listener } from './listener.js';
 import { ReconnectingClient } from './reconnecting-client.js';
 import { Script } from './script.js';

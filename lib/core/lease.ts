@@ -1,10 +1,10 @@
-import { BackendUnavailableError, InvalidOptionsError, LockLostError } from '../errors.js';
-import { askAsHolder, changeKey } from '../key-request.js';
-import { checkKey, quote } from '../lock/keys.js';
-import type { CallLock } from '../lock/lock.js';
-import { checkLockOptions, type LockOptions } from '../lock/lock.options.js';
-import type { Locker } from '../lock/locker.js';
-import { duration, integer, invalid, optionsOf, type Duration } from '../option-checks.js';
+import { BackendUnavailableError, InvalidOptionsError, LockLostError } from './errors.js';
+import { askAsHolder, changeKey } from './key-request.js';
+import { checkKey, quote } from './lock/keys.js';
+import type { CallLock } from './lock/lock.js';
+import { checkLockOptions, type LockOptions } from './lock/lock.options.js';
+import type { Locker } from './lock/locker.js';
+import { duration, integer, invalid, optionsOf, type Duration } from './option-checks.js';
 
 /** An exclusive lock that belongs to no process, as plain data that survives JSON. It is no secret and no permission. */
 export interface Lease {

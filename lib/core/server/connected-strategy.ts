@@ -1,8 +1,8 @@
 import { BackendUnavailableError, InvalidOptionsError } from '../errors.js';
 import type { Backend, Capability, Strategy, StrategyContext } from '../strategy.js';
 import type { Alarms } from './alarms.js';
-import { outageChannel } from './call-tracing.js';
-import { Throttle } from './throttle.js';
+import { outageChannel } from '../lock/call-tracing.js';
+import { Throttle } from './scheduler.js';
 
 /** A key's waiters that ask within this many milliseconds of each other share one ping. Past so many keys, all do. */
 const PING_SHARED_FOR = 250;
