@@ -4,7 +4,7 @@ import { join, relative } from 'node:path';
 import { onCleanup } from '../support/cleanup.js';
 
 /** The commit that was last released. */
-export const RELEASE = '5cae75a';
+export const RELEASE = '0ce8195';
 
 /** Copies the package that is built in `source`, and puts today's fixtures beside it. The copy goes at clean-up. */
 export function copyOfPackage(source: string) {
