@@ -8,6 +8,7 @@ import { Leaders } from './binding/leaders.js';
 import { LockInterceptor } from './binding/lock.interceptor.js';
 import { DistributedHealthIndicator } from './health.indicator.js';
 import { implicitStrategy } from './implicit-strategy.js';
+import { Integrations, integrationsOf } from './integrations/integrations.js';
 import { watchBoots } from './internals/boot-watch.js';
 import { containerOf, discoveryOf } from './internals/container.js';
 import { coverGuardsAndMiddleware } from './internals/early-errors.js';
@@ -82,16 +83,27 @@ export class DistributedModule extends ConfigurableModuleClass {
     const discovery = discoveryOf(moduleRef);
     const binder = new ProviderBinder(interceptor);
     const leaders = new Leaders(discovery, runtime.locker, interceptor);
+    const integrations = new Integrations(discovery, integrationsOf(runtime));
     Lifecycle.of(containerOf(moduleRef)).add({
       init: () => {
         binder.bindExisting(discovery.getProviders());
         coverFieldResolvers(discovery);
+        integrations.visit();
       },
-      start: () => leaders.start(),
-      stop: () => leaders.stop(),
+      start: () => {
+        leaders.start();
+        integrations.start();
+      },
+      stop: () => {
+        leaders.stop();
+        integrations.stop();
+      },
       close: () => runtime.close().finally(flushRefusals),
       loading: (modules) => binder.cover(discovery.getProviders({}, modules)),
-      loaded: (modules) => leaders.add(modules),
+      loaded: (modules) => {
+        integrations.visit(modules);
+        leaders.add(modules);
+      },
     });
     binder.cover(discovery.getProviders());
     coverMessageHandlers(discovery);

@@ -1,5 +1,4 @@
-import { InvalidOptionsError } from '../../core/errors.js';
-import { requireBinding } from '../binding/binding.js';
+import { recordMethod } from './decorated-methods.js';
 import { keyMaker, type KeyMaker } from './key-template.js';
 import type { LockKey } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
@@ -34,9 +33,7 @@ export function WhileLeader(
   options?: unknown,
 ): (target: object, name: string | symbol, descriptor?: PropertyDescriptor) => void {
   return (target, name, descriptor) => {
-    if (typeof target === 'function' || typeof descriptor?.value !== 'function') {
-      throw new InvalidOptionsError(`@WhileLeader goes on instance methods, and ${String(name)} is not one.`);
-    }
+    recordMethod({ decorator: '@WhileLeader', template: key, options }, target, name, descriptor);
     const method: LeaderMethod = {
       key: keyMaker(key),
       options: checkLockOptions(`@WhileLeader on ${target.constructor.name}.${String(name)}`, options, [
@@ -46,7 +43,6 @@ export function WhileLeader(
     };
     // Kept by name and not on the function, which another decorator may replace.
     Reflect.defineMetadata(LEADER_METHODS, new Map(leaderMethodsOf(target)).set(name, method), target);
-    requireBinding(target);
   };
 }
 

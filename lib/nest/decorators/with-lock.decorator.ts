@@ -32,12 +32,17 @@ export function WithLock<This, Method, Busy extends 'throw' | 'skip' = 'throw'>(
   descriptor: TypedPropertyDescriptor<Method> & NoInfer<Fit<Method, Busy>>,
 ) => void;
 export function WithLock(key: unknown, options?: unknown): WrappingDecorator {
-  return wrapMethod('@WithLock', key, (method) => {
-    const checked = checkLockOptions(method.where, options);
-    return (locker) => {
-      const settings = { ...locker.settings(checked), label: method.label };
-      return (instance, args) =>
-        locker.run(method.key(instance, args), settings, () => method.original.apply(instance, args));
-    };
-  });
+  return wrapMethod(
+    '@WithLock',
+    key,
+    (method) => {
+      const checked = checkLockOptions(method.where, options);
+      return (locker) => {
+        const settings = { ...locker.settings(checked), label: method.label };
+        return (instance, args) =>
+          locker.run(method.key(instance, args), settings, () => method.original.apply(instance, args));
+      };
+    },
+    options,
+  );
 }

@@ -2,15 +2,14 @@ import { setImmediate } from 'node:timers/promises';
 import { types } from 'node:util';
 import { UseInterceptors } from '@nestjs/common';
 import { InvalidOptionsError, NotBoundError } from '../../core/errors.js';
-import { interceptorOf, requireBinding } from '../binding/binding.js';
+import { interceptorOf } from '../binding/binding.js';
 import type { CallPlan } from '../binding/lock.interceptor.js';
 import { requestPipeline } from '../transports/request-pipeline.js';
+import { recordMethod, type DecoratedMethod } from './decorated-methods.js';
 import { keyMaker, type KeyMaker } from './key-template.js';
 
 /** What a decorator knows about its method when the class loads. */
-export interface DecoratedMethod {
-  /** For messages about options: `@WithLock on Orders.place`. */
-  readonly where: string;
+export interface WrappedMethod extends DecoratedMethod {
   /** A name for telemetry, with no argument in it: the key's templates, or `Orders.place` if the key is a function. */
   readonly label: string;
   readonly key: KeyMaker;
@@ -26,17 +25,16 @@ export type WrappingDecorator = (target: object, name: string | symbol, descript
 export function wrapMethod(
   decorator: string,
   key: unknown,
-  plan: (method: DecoratedMethod) => CallPlan,
+  plan: (method: WrappedMethod) => CallPlan,
+  options?: unknown,
 ): WrappingDecorator {
   return (target, name, descriptor) => {
-    if (typeof target === 'function' || typeof descriptor?.value !== 'function') {
-      throw new InvalidOptionsError(`${decorator} goes on instance methods, and ${String(name)} is not one.`);
-    }
+    const method = recordMethod({ decorator, template: key, options }, target, name, descriptor);
     const title = `${target.constructor.name}.${String(name)}`;
-    const original: DecoratedMethod['original'] = descriptor.value;
+    const original: WrappedMethod['original'] = descriptor!.value;
     const makeKey = keyMaker(key);
     const label = typeof key === 'function' ? title : [key].flat().join(', ');
-    const callPlan = plan({ where: `${decorator} on ${title}`, key: makeKey, label, original });
+    const callPlan = plan({ ...method, key: makeKey, label, original });
     const call = function (this: unknown, ...args: unknown[]): Promise<unknown> {
       return interceptorOf(this)?.call(callPlan, this, args) ?? callOnceBound(callPlan, this, args, title);
     };
@@ -45,10 +43,9 @@ export function wrapMethod(
         `${decorator} can't go on the generator ${title}, which has no way to wait for a lock. Make it an async generator.`,
       );
     }
-    descriptor.value = disguise(types.isGeneratorFunction(original) ? asGenerator(call) : call, original);
-    requireBinding(target);
+    descriptor!.value = disguise(types.isGeneratorFunction(original) ? asGenerator(call) : call, original);
     // The microservices of a hybrid application get no global interceptors.
-    UseInterceptors(requestPipeline(label))(target, name, descriptor);
+    UseInterceptors(requestPipeline(label))(target, name, descriptor!);
   };
 }
 

@@ -1,0 +1,65 @@
+import type { DecoratedMethod } from '../decorators/decorated-methods.js';
+
+/** A provider or controller whose class has methods with this package's decorators. */
+export interface DecoratedProvider {
+  /** The object, or only its prototype if it is not a singleton. */
+  readonly instance: object;
+  /** `false` if it is transient, request-scoped, or injects something that is request-scoped. */
+  readonly singleton: boolean;
+  readonly methods: readonly DecoratedMethod[];
+}
+
+/**
+ * Works with another library, or checks our own decorators, in one application. An error from `adopt`, `check` or
+ * `start` fails the start-up, or the load of the lazy module.
+ */
+export interface Integration {
+  /** Gets each singleton provider and controller once: before any `onModuleInit`, or when its lazy module has loaded. */
+  adopt?(instance: object): void;
+  /** Gets the decorated providers and controllers that are new, once `adopt` has had their modules' instances. */
+  check?(providers: readonly DecoratedProvider[]): void;
+  /** After every `onApplicationBootstrap`. */
+  start?(): void;
+  /** Before every `onModuleDestroy`, and before holders get their `shutdownTimeout`. */
+  stop?(): void;
+}
+
+/** Reads from a provider of unknown kind. Some, such as the proxies of nestjs-cls, throw when they are read. */
+export function probe<T>(read: () => T): T | undefined {
+  try {
+    return read();
+  } catch {
+    return undefined;
+  }
+}
+
+/** Whether `value` has all these methods. It never throws. */
+export function hasMethods<Name extends string>(value: unknown, ...names: Name[]): value is Record<Name, Method> {
+  return probe(() => names.every((name) => typeof (value as Record<Name, unknown>)[name] === 'function')) ?? false;
+}
+
+export type Method = (...args: unknown[]) => unknown;
+
+const wrapped = new WeakMap<object, Set<string>>();
+
+/**
+ * Has `wrapper` stand in for a method of this one object, also if the method is read-only. The prototype stays as it
+ * is. An object that two applications share is wrapped once, so `wrapper` must not depend on the application.
+ */
+export function wrapInstance<Name extends string>(
+  instance: Record<Name, Method>,
+  name: Name,
+  wrapper: (proceed: Method, args: unknown[], self: object) => unknown,
+): void {
+  const names = wrapped.get(instance) ?? new Set();
+  if (names.has(name)) return;
+  wrapped.set(instance, names.add(name));
+  const own = Object.hasOwn(instance, name) ? instance[name] : undefined;
+  function value(this: object, ...args: unknown[]): unknown {
+    // Look the method up at each call, so that a tracer or a spy that is put on the prototype later still sees it.
+    const original: Method = own ?? Reflect.get(Object.getPrototypeOf(instance) ?? {}, name, instance) ?? first;
+    return wrapper(original.bind(this), args, this);
+  }
+  const first = instance[name];
+  Object.defineProperty(instance, name, { value, writable: true, configurable: true });
+}

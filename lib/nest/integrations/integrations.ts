@@ -1,0 +1,56 @@
+import type { DiscoveryService } from '@nestjs/core';
+import type { Runtime } from '../../core/runtime.js';
+import { decoratedMethodsOf } from '../decorators/decorated-methods.js';
+import type { NestModule } from '../lifecycle.js';
+import { probe, type DecoratedProvider, type Integration } from './integration.js';
+
+/** What one application works with. */
+export function integrationsOf(_runtime: Runtime): Integration[] {
+  return [];
+}
+
+/** Shows an application's providers and controllers to its integrations, each of them once. */
+export class Integrations {
+  readonly #adopted = new WeakSet<object>();
+  readonly #checked = new WeakSet<object>();
+
+  constructor(
+    private readonly discovery: DiscoveryService,
+    private readonly all: readonly Integration[],
+  ) {}
+
+  /** Without `modules`, those of the whole application. */
+  visit(modules?: NestModule[]): void {
+    const decorated = new Map<object, DecoratedProvider>();
+    for (const wrapper of [
+      ...this.discovery.getProviders({}, modules),
+      ...this.discovery.getControllers({}, modules),
+    ]) {
+      const singleton = !wrapper.isTransient && wrapper.isDependencyTreeStatic();
+      const instance: unknown = singleton ? wrapper.instance : wrapper.metatype?.prototype;
+      if (!isObject(instance)) continue;
+      if (singleton && !this.#adopted.has(instance)) {
+        for (const integration of this.all) integration.adopt?.(instance);
+        this.#adopted.add(instance);
+      }
+      const methods = probe(() => decoratedMethodsOf(instance)) ?? [];
+      if (methods.length > 0 && !this.#checked.has(instance)) decorated.set(instance, { instance, singleton, methods });
+    }
+    for (const integration of this.all) integration.check?.([...decorated.values()]);
+    // Not before now, so that a second `init()` meets the same refusal.
+    for (const instance of decorated.keys()) this.#checked.add(instance);
+  }
+
+  start(): void {
+    for (const integration of this.all) integration.start?.();
+  }
+
+  stop(): void {
+    for (const integration of this.all) integration.stop?.();
+  }
+}
+
+/** Functions count, since a Knex instance is one. */
+function isObject(value: unknown): value is object {
+  return Object(value) === value;
+}
