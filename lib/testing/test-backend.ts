@@ -1,12 +1,23 @@
 import { BackendUnavailableError } from '../core/errors.js';
 import { MemoryBackend } from '../strategies/memory/memory.backend.js';
-import type { Backend, ListedLock, LockRequest, LockState, Ticket, TicketObserver } from '../core/strategy.js';
+import type {
+  Backend,
+  Leases,
+  LockRequest,
+  LockState,
+  Operating,
+  RecordChange,
+  Results,
+  Ticket,
+  TicketObserver,
+  TickRecords,
+} from '../core/strategy.js';
 
 /** One request, as the test's controls see it. */
-interface Entry {
+interface Entry extends Ticket {
   readonly key: string;
   readonly observer: TicketObserver;
-  granted: boolean;
+  state: 'waiting' | 'holding' | 'done';
   /** Missing until the request has reached the server. */
   ticket?: Ticket;
 }
@@ -39,41 +50,49 @@ export class TestBackend implements Backend {
     const backlog = this.#backlog ?? [];
     this.#backlog = available ? undefined : backlog;
     if (available) for (const step of backlog) step();
-    else for (const { observer, granted } of this.#entries) if (!granted) observer.failed(outage());
+    else for (const { observer, state } of this.#entries) if (state === 'waiting') observer.failed(outage());
   }
 
   /** Takes `key`, or every key, from its holders, and returns how many there were. */
   revoke(key?: string): number {
-    const holders = [...this.#entries].filter((entry) => entry.granted && (key ?? entry.key) === entry.key);
+    const holders = [...this.#entries].filter((entry) => entry.state === 'holding' && (key ?? entry.key) === entry.key);
     for (const { observer } of holders) observer.lost();
     return holders.length;
   }
 
+  readonly results: Results = {
+    request: (request, observer) =>
+      this.#enter(request.key, observer, (relay) =>
+        this.#server.results.request(request, { ...relay, found: (result) => observer.found(result) }),
+      ),
+    read: (holder: Entry) => this.#ask(() => this.#server.results.read(holder.ticket!)),
+    store: (holder: Entry, result, ms, release) =>
+      this.#ask(() => {
+        if (release) holder.state = 'done';
+        return this.#server.results.store(holder.ticket!, result, ms, release);
+      }),
+    forget: this.#whileAvailable(this.#server.results.forget),
+    expiry: this.#whileAvailable(this.#server.results.expiry),
+  };
+
+  readonly leases: Leases = {
+    make: (holder: Entry, secret, ms) => this.#ask(() => this.#server.leases.make(holder.ticket!, secret, ms)),
+    change: this.#whileAvailable(this.#server.leases.change),
+  };
+
+  readonly ticks: TickRecords = {
+    update: this.#whileAvailable(this.#server.ticks.update),
+    list: this.#whileAvailable(this.#server.ticks.list),
+  };
+
+  readonly operating: Operating = {
+    list: this.#whileAvailable(this.#server.operating.list),
+    revoke: this.#whileAvailable(this.#server.operating.revoke),
+    check: this.#whileAvailable(this.#server.operating.check),
+  };
+
   request(request: LockRequest, observer: TicketObserver): Ticket {
-    const entry: Entry = { key: request.key, observer, granted: false };
-    const relay: TicketObserver = {
-      ...DEAF,
-      busy: () => observer.busy(),
-      lost: (reason) => this.#entries.has(entry) && observer.lost(reason),
-      held: (...lease) => {
-        if (!this.#entries.has(entry)) return;
-        entry.granted = true;
-        observer.held(...lease);
-      },
-    };
-    this.#entries.add(entry);
-    this.#send(() => this.#entries.has(entry) && (entry.ticket = this.#server.request(request, relay)));
-    if (this.#backlog) observer.failed(outage());
-    return {
-      renew: () => (this.#backlog ? observer.failed(outage()) : entry.ticket!.renew()),
-      keep: (ms) => this.#ask(() => entry.ticket!.keep(ms)),
-      storeResult: (result, ms) => this.#ask(() => entry.ticket!.storeResult!(result, ms)),
-      becomeLease: (ms) => this.#ask(() => entry.ticket!.becomeLease!(ms)),
-      // It resolves even in an outage: retries would outlive a test that never ends the outage.
-      release: async () => {
-        if (this.#entries.delete(entry)) this.#send(() => void entry.ticket?.release());
-      },
-    };
+    return this.#enter(request.key, observer, (relay) => this.#server.request(request, relay));
   }
 
   inspect(key: string): Promise<LockState> {
@@ -84,32 +103,53 @@ export class TestBackend implements Backend {
     return this.#ask(() => this.#server.ping());
   }
 
-  updateSlot(...args: Parameters<Backend['updateSlot']>): Promise<void> {
-    return this.#ask(() => this.#server.updateSlot(...args));
+  updateSlot(slot: number, change: RecordChange): Promise<void> {
+    return this.#ask(() => this.#server.updateSlot(slot, change));
   }
 
-  readResult(key: string): Promise<string | undefined> {
-    return this.#ask(() => this.#server.readResult(key));
-  }
-
-  deleteResult(key: string): Promise<boolean> {
-    return this.#ask(() => this.#server.deleteResult(key));
-  }
-
-  changeLease(key: string, token: number, ms: number): Promise<boolean> {
-    return this.#ask(() => this.#server.changeLease(key, token, ms));
-  }
-
-  listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    return this.#ask(() => this.#server.listLocks(prefix, limit));
-  }
-
-  revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    return this.#ask(() => this.#server.revokeHolders(key, token));
-  }
+  readResult = this.#whileAvailable(this.#server.readResult);
+  deleteResult = this.results.forget;
+  changeLease = this.#whileAvailable(this.#server.changeLease);
+  listLocks = this.operating.list;
+  revokeHolders = this.operating.revoke;
 
   /** Nobody else shares this server, so there is nothing to hand on. */
   async close(): Promise<void> {}
+
+  /** Has `request` reach the server, now or after the outage, and lets the test's controls see it. */
+  #enter(key: string, observer: TicketObserver, request: (relay: TicketObserver) => Ticket): Ticket {
+    const entry: Entry = {
+      key,
+      observer,
+      state: 'waiting',
+      renew: () => (this.#backlog ? observer.failed(outage()) : entry.ticket!.renew()),
+      keep: (ms) => this.#ask(() => entry.ticket!.keep(ms)),
+      storeResult: (result, ms) => this.#ask(() => entry.ticket!.storeResult!(result, ms)),
+      becomeLease: (ms) => this.#ask(() => entry.ticket!.becomeLease!(ms)),
+      // It resolves even in an outage: retries would outlive a test that never ends the outage.
+      release: async () => {
+        if (this.#entries.delete(entry)) this.#send(() => void entry.ticket?.release());
+      },
+    };
+    const relay: TicketObserver = {
+      ...DEAF,
+      busy: () => observer.busy(),
+      lost: (reason) => this.#entries.has(entry) && observer.lost(reason),
+      held: (...grant) => {
+        if (!this.#entries.has(entry)) return;
+        entry.state = 'holding';
+        observer.held(...grant);
+      },
+    };
+    this.#entries.add(entry);
+    this.#send(() => this.#entries.has(entry) && (entry.ticket = request(relay)));
+    if (this.#backlog) observer.failed(outage());
+    return entry;
+  }
+
+  #whileAvailable<Args extends unknown[], T>(method: (...args: Args) => Promise<T>): (...args: Args) => Promise<T> {
+    return (...args) => this.#ask(() => method(...args));
+  }
 
   #send(step: () => void): void {
     if (this.#backlog) this.#backlog.push(step);

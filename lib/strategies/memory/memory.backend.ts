@@ -1,12 +1,47 @@
-import type { Backend, ListedLock, LockRequest, LockState, Ticket, TicketObserver } from '../../core/strategy.js';
-import { MemoryTicket, type Queue } from './memory.ticket.js';
-import { Results } from './results.js';
+import type {
+  Backend,
+  Leases,
+  LockRequest,
+  LockState,
+  Operating,
+  RecordChange,
+  Results,
+  Ticket,
+  TicketObserver,
+  TickRecords,
+} from '../../core/strategy.js';
+import { MemoryTicket, wakeAfter, type Queue } from './memory.ticket.js';
 
 /** What a server would keep for one namespace. */
 export class MemoryStore {
   readonly queues = new Map<string, Queue>();
-  readonly results = new Results();
   readonly slots = new Map<number, string>();
+  readonly ticks = new Map<string, string>();
+  readonly #results = new Map<string, { text: string; until: number; timer?: NodeJS.Timeout }>();
+
+  /** The result of `key`, unless its time is up. `until` is a reading of `performance.now()`. */
+  resultOf(key: string): { text: string; until: number } | undefined {
+    const result = this.#results.get(key);
+    return result && performance.now() < result.until ? result : undefined;
+  }
+
+  storeResult(key: string, text: string, ms: number): void {
+    this.deleteResult(key);
+    this.#results.set(key, { text, until: performance.now() + ms });
+    this.#freeWhenDue(key);
+  }
+
+  deleteResult(key: string): void {
+    clearTimeout(this.#results.get(key)?.timer);
+    this.#results.delete(key);
+  }
+
+  #freeWhenDue(key: string): void {
+    const result = this.#results.get(key)!;
+    const left = result.until - performance.now();
+    if (left > 0) result.timer = wakeAfter(left, () => this.#freeWhenDue(key)).unref();
+    else this.#results.delete(key);
+  }
 }
 
 export class MemoryBackend implements Backend {
@@ -14,52 +49,92 @@ export class MemoryBackend implements Backend {
 
   constructor(private readonly store = new MemoryStore()) {}
 
+  readonly results: Results = {
+    request: (request, observer) => {
+      const result = this.store.resultOf(request.key);
+      if (!result) return this.request({ ...request, queue: false }, observer);
+      observer.found(result.text);
+      return { renew() {}, async keep() {}, async release() {} };
+    },
+    read: async (holder: MemoryTicket) => {
+      holder.forgotten = false;
+      return this.store.resultOf(holder.key)?.text;
+    },
+    store: async (holder: MemoryTicket, result, ms, release) => {
+      if (this.store.resultOf(holder.key)?.text !== result) {
+        if (!holder.stands) return 'lost';
+        if (!holder.forgotten) this.store.storeResult(holder.key, result, ms);
+      }
+      if (release) void holder.release();
+      return holder.forgotten ? 'forgotten' : 'stored';
+    },
+    forget: async (key) => {
+      const existed = this.store.resultOf(key) !== undefined;
+      this.store.deleteResult(key);
+      for (const holder of this.#holdersOf(key)) holder.forgotten = true;
+      return existed;
+    },
+    expiry: async (key) => {
+      const result = this.store.resultOf(key);
+      return result && new Date(Date.now() + result.until - performance.now());
+    },
+  };
+
+  readonly leases: Leases = {
+    make: async (holder: MemoryTicket, secret, ms) => holder.makeLease(secret, ms),
+    change: async (key, token, secret, ms) => {
+      const [holder] = this.#holdersOf(key);
+      return holder?.token === token && holder.changeLease(secret, ms);
+    },
+  };
+
+  readonly ticks: TickRecords = {
+    update: async (key, change) => update(this.store.ticks, key, change),
+    list: async () => new Map(this.store.ticks),
+  };
+
+  readonly operating: Operating = {
+    list: async (prefix, limit) =>
+      [...this.store.queues.keys()]
+        .filter((key) => key.startsWith(prefix) && this.#queueOf(key))
+        .map((key) => ({ key, ...this.#stateOf(key) }))
+        .sort((a, b) => b.waiting - a.waiting)
+        .slice(0, limit),
+    revoke: async (key, token) => {
+      const holders = this.#holdersOf(key).filter((each) => each.token === (token ?? each.token));
+      for (const holder of holders) holder.revoke();
+      return holders.map((holder) => holder.token);
+    },
+    check: async () => [],
+  };
+
   request(request: LockRequest, observer: TicketObserver): Ticket {
     this.#queueOf(request.key);
-    return new MemoryTicket(request, observer, this.store, this.#tickets);
+    const ticket = new MemoryTicket(request, observer, this.store.queues, this.#tickets);
+    return Object.assign(ticket, {
+      storeResult: async (result: string, ms: number) => {
+        ticket.forgotten = false;
+        return (await this.results.store(ticket, result, ms, false)) === 'stored';
+      },
+      becomeLease: (ms: number) => this.leases.make(ticket, '', ms),
+    });
   }
 
   async inspect(key: string): Promise<LockState> {
-    return stateOf(this.#queueOf(key));
+    return this.#stateOf(key);
   }
 
   async ping(): Promise<void> {}
 
-  async updateSlot(
-    slot: number,
-    change: (stored: string | undefined, now: number) => string | undefined,
-  ): Promise<void> {
-    const record = change(this.store.slots.get(slot), Date.now());
-    if (record !== undefined) this.store.slots.set(slot, record);
+  async updateSlot(slot: number, change: RecordChange): Promise<void> {
+    update(this.store.slots, slot, change);
   }
 
-  async readResult(key: string): Promise<string | undefined> {
-    return this.store.results.read(key);
-  }
-
-  async deleteResult(key: string): Promise<boolean> {
-    return this.store.results.delete(key);
-  }
-
-  async changeLease(key: string, token: number, ms: number): Promise<boolean> {
-    const [holder] = this.#queueOf(key)?.holders ?? [];
-    return holder?.token === token && holder.changeLease(ms);
-  }
-
-  async listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    const listed: ListedLock[] = [];
-    for (const key of this.store.queues.keys()) {
-      const queue = key.startsWith(prefix) ? this.#queueOf(key) : undefined;
-      if (queue && listed.push({ key, ...stateOf(queue) }) === limit) break;
-    }
-    return listed;
-  }
-
-  async revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    const holders = [...(this.#queueOf(key)?.holders ?? [])].filter((each) => each.token === (token ?? each.token));
-    for (const holder of holders) holder.revoke();
-    return holders.map((holder) => holder.token);
-  }
+  readResult = async (key: string) => this.store.resultOf(key)?.text;
+  deleteResult = this.results.forget;
+  changeLease = (key: string, token: number, ms: number) => this.leases.change(key, token, '', ms);
+  listLocks = this.operating.list;
+  revokeHolders = this.operating.revoke;
 
   async close(): Promise<void> {
     for (const ticket of this.#tickets) ticket.abandon();
@@ -70,11 +145,20 @@ export class MemoryBackend implements Backend {
     for (const ticket of this.store.queues.get(key)?.timers.keys() ?? []) ticket.leaveIfDue();
     return this.store.queues.get(key);
   }
+
+  #holdersOf(key: string): MemoryTicket[] {
+    return [...(this.#queueOf(key)?.holders ?? [])];
+  }
+
+  #stateOf(key: string): LockState {
+    return {
+      holders: this.#holdersOf(key).map((holder) => holder.describe()),
+      waiting: this.store.queues.get(key)?.waiters.size ?? 0,
+    };
+  }
 }
 
-function stateOf(queue: Queue | undefined): LockState {
-  return {
-    holders: Array.from(queue?.holders ?? [], (holder) => holder.describe()),
-    waiting: queue?.waiters.size ?? 0,
-  };
+function update<Key>(records: Map<Key, string>, key: Key, change: RecordChange): void {
+  const record = change(records.get(key), Date.now());
+  if (record !== undefined) records.set(key, record);
 }

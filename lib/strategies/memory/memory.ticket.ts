@@ -1,7 +1,6 @@
 import { hostname } from 'node:os';
 import { LinkedQueue, type QueueItem } from '../../core/linked-queue.js';
 import type { LockHolder, LockRequest, Ticket, TicketObserver } from '../../core/strategy.js';
-import type { Results } from './results.js';
 
 /** The holders and waiters of one key. */
 export interface Queue {
@@ -15,14 +14,21 @@ export interface Queue {
 
 let lastToken = 0;
 
+/** Node runs a timer of more than 24.8 days at once. This one runs after 24.8 days, so `wake` must check the time. */
+export const wakeAfter = (ms: number, wake: () => void): NodeJS.Timeout =>
+  setTimeout(wake, Math.min(Math.ceil(ms), 2 ** 31 - 1));
+
 /** A grant needs no timer while its application lives, since that releases whatever it loses. */
 export class MemoryTicket implements Ticket {
   token = 0;
+  /** Whether the key's result was forgotten during this grant, which must then store none. */
+  forgotten = false;
   #grantedAt = 0;
   /** Until when its application may believe that it holds. */
   #heldUntil = 0;
   #keptUntil = 0;
-  #keptAs: 'holdAtLeast' | 'lease' = 'holdAtLeast';
+  /** Set once the grant has become a lease. */
+  #secret: string | undefined;
   #revoked = false;
   #place: QueueItem<MemoryTicket> | undefined;
   readonly #queue: Queue;
@@ -30,13 +36,13 @@ export class MemoryTicket implements Ticket {
   constructor(
     private readonly request: LockRequest,
     private readonly observer: TicketObserver,
-    private readonly store: { readonly queues: Map<string, Queue>; readonly results: Results },
+    private readonly queues: Map<string, Queue>,
     /** The tickets that its application has yet to release. */
     private readonly open: Set<MemoryTicket>,
   ) {
     const { key, kind } = request;
-    this.#queue = store.queues.get(key) ?? { holders: new Set(), waiters: new LinkedQueue(), kind, timers: new Map() };
-    store.queues.set(key, this.#queue);
+    this.#queue = queues.get(key) ?? { holders: new Set(), waiters: new LinkedQueue(), kind, timers: new Map() };
+    queues.set(key, this.#queue);
     open.add(this);
     if (this.#queue.waiters.size === 0 && this.#allowed()) this.#grant();
     else {
@@ -46,35 +52,38 @@ export class MemoryTicket implements Ticket {
     }
   }
 
+  get key(): string {
+    return this.request.key;
+  }
+
+  /** Whether its application still holds this grant. */
+  get stands(): boolean {
+    return !this.#revoked && this.open.has(this) && this.#queue.holders.has(this);
+  }
+
   renew(): void {
+    if (!this.open.has(this)) return;
     if (this.#revoked) return this.observer.lost('revoked');
-    if (this.#keptAs === 'lease') return;
     const now = performance.now();
     this.#heldUntil = now + this.request.ttl;
     this.observer.held(this.token, now, this.request.ttl);
   }
 
   async keep(ms: number): Promise<void> {
-    if (this.#stands) this.#keptUntil = Math.max(this.#keptUntil, performance.now() + ms);
+    if (this.stands) this.#keptUntil = Math.max(this.#keptUntil, performance.now() + ms);
   }
 
-  async storeResult(result: string, ms: number): Promise<boolean> {
-    if (!this.#stands) return false;
-    this.store.results.store(this.request.key, result, ms);
-    return true;
-  }
-
-  async becomeLease(ms: number): Promise<boolean> {
-    if (this.#keptAs === 'lease') return this.#queue.holders.has(this);
-    if (!this.#stands) return false;
-    this.#keptAs = 'lease';
+  makeLease(secret: string, ms: number): boolean {
+    if (this.#secret !== undefined) return this.#queue.holders.has(this);
+    if (!this.stands) return false;
+    this.#secret = secret;
     this.#heldUntil = 0;
     this.open.delete(this);
-    return this.changeLease(ms);
+    return this.changeLease(secret, ms);
   }
 
-  changeLease(ms: number): boolean {
-    if (this.#keptAs !== 'lease') return false;
+  changeLease(secret: string | undefined, ms: number): boolean {
+    if (secret === undefined || secret !== this.#secret) return false;
     this.#keptUntil = performance.now() + ms;
     this.leaveIfDue();
     return true;
@@ -100,8 +109,9 @@ export class MemoryTicket implements Ticket {
   describe(): LockHolder {
     const now = performance.now();
     const kept = !this.open.has(this) && this.#heldUntil <= now;
+    const keptAs = this.#secret === undefined ? 'holdAtLeast' : 'lease';
     return {
-      ...(kept ? { kind: this.#keptAs } : { kind: this.request.kind, host: hostname(), pid: process.pid }),
+      ...(kept ? { kind: keptAs } : { kind: this.request.kind, host: hostname(), pid: process.pid }),
       since: new Date(this.#grantedAt),
       expiresAt: new Date(Date.now() + this.#end - now),
       fencingToken: this.token,
@@ -116,7 +126,7 @@ export class MemoryTicket implements Ticket {
     if (left > 0) {
       timers.set(
         this,
-        setTimeout(() => this.leaveIfDue(), Math.ceil(left)),
+        wakeAfter(left, () => this.leaveIfDue()),
       );
       return this.#refTimers();
     }
@@ -125,15 +135,11 @@ export class MemoryTicket implements Ticket {
     if (!holders.delete(this) && !this.#place) return;
     this.#stopWaiting();
     while (waiters.first && waiters.first.#allowed()) waiters.first.#grant();
-    if (holders.size === 0) this.store.queues.delete(this.request.key);
+    if (holders.size === 0) this.queues.delete(this.request.key);
   }
 
   get #end(): number {
     return Math.max(this.#heldUntil, this.#keptUntil);
-  }
-
-  get #stands(): boolean {
-    return !this.#revoked && this.open.has(this) && this.#queue.holders.has(this);
   }
 
   #allowed(): boolean {
