@@ -59,8 +59,6 @@ export type Happening =
   | { type: 'begin'; lease: number; recovery: number; workers: string[]; lanes: string[] }
   | { type: 'fault'; fault: number; name: string; target: string; waives: Waiver[]; excuses: readonly Excuse[] }
   | { type: 'heal'; fault: number }
-  /** That application's locks can't be revoked: it runs the release on ZooKeeper. */
-  | { type: 'irrevocable'; application: string }
   /** A round's faults have all healed. `judged` follows once work has resumed, or has had its time. */
   | { type: 'calm' | 'judged' }
   | { type: 'crash' | 'leftover'; message: string };

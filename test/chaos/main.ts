@@ -5,20 +5,14 @@ import { moment } from '../support/time.js';
 import { argumentsOrExit, RUN_OPTIONS, someOf, wholeNumber } from './arguments.js';
 import { BROKEN_BUILDS, expose } from './broken-builds.js';
 import { buildRelease } from './builds.js';
-import type { Rule } from './checker/findings.js';
 import { run, type Fleet, type Result } from './runner.js';
 import { SET_UPS } from './set-ups/all.js';
 import { markdown, table } from './table.js';
 
-const MODES = ['mixed', 'full', 'released', 'broken'] as const;
+const MODES = ['mixed', 'full', 'broken'] as const;
 const USAGE =
   `npm run chaos -- [--seed <text>] [--faults <for each set-up>] [--only <${Object.keys(SET_UPS)}>] ` +
   `[--at-once <set-ups>] [--${MODES.join(' | --')}]`;
-
-/** The set-ups that the release can run on. */
-const RELEASED_SET_UPS = ['redis', 'sentinel', 'cluster', 'redlock', 'zookeeper'];
-/** The rules that the release is known to break on one Redis. */
-const RELEASE_BREAKS: Rule[] = ['free keys', 'outages', 'ticks'];
 
 function readArguments() {
   const flag = { type: 'boolean', default: false } as const;
@@ -30,16 +24,14 @@ function readArguments() {
       'at-once': { type: 'string', default: '3' },
       mixed: flag,
       full: flag,
-      released: flag,
     },
   });
   const [mode, another] = MODES.filter((name) => values[name]);
   if (another) throw new Error(`Choose either --${mode} or --${another}.`);
-  const offered = mode === 'mixed' || mode === 'released' ? RELEASED_SET_UPS : Object.keys(SET_UPS);
   return {
     seed: values.seed.trim(),
     faults: wholeNumber('faults', values.faults ?? 200, 5000),
-    names: someOf(offered, values.only ?? (mode === 'released' ? 'redis' : undefined)),
+    names: someOf(Object.keys(SET_UPS), values.only),
     atOnce: wholeNumber('at-once', values['at-once'], 20),
     mode,
   };
@@ -53,9 +45,7 @@ const seconds = () => `${Math.round((moment() - startedAt) / 1000)} s`;
 async function trySetUps({ seed, faults, names, atOnce, mode }: Arguments) {
   const fleets: Fleet[] = mode === 'full' ? ['current', 'mixed'] : [mode === 'mixed' ? mode : 'current'];
   const jobs = names.flatMap((name) =>
-    fleets
-      .filter((fleet) => fleet === 'current' || RELEASED_SET_UPS.includes(name))
-      .map((fleet) => ({ name, fleet, flags: fleet === 'mixed' ? `${name} --mixed` : name, done: 0 })),
+    fleets.map((fleet) => ({ name, fleet, flags: fleet === 'mixed' ? `${name} --mixed` : name, done: 0 })),
   );
   // Building it later would block the proxies of the set-ups that are running.
   if (fleets.includes('mixed')) buildRelease();
@@ -103,32 +93,12 @@ async function tryBrokenBuilds({ seed }: Arguments) {
   return allCaught;
 }
 
-/** Passes if the checker finds on each set-up that the release refuses calls falsely or harms a bystander. */
-async function tryRelease({ seed, faults, names }: Arguments) {
-  const rules: Rule[] = [...RELEASE_BREAKS, 'bystanders'];
-  const rows = [['The release on', 'Faults', ...rules]];
-  let allCaught = true;
-  for (const name of names) {
-    const stopServers = cleanupScope();
-    const running = run(SET_UPS[name]!, { seed, faults, fleet: 'released', until: RELEASE_BREAKS });
-    const { title, injected, violations, failure = 'No rule was broken.' } = await running.finally(stopServers);
-    console.error(`${failure}\n`);
-    const counts = rules.map((rule) => violations.filter((each) => each.rule === rule).length);
-    rows.push([title, `${injected.length}`, ...counts.map(String)]);
-    allCaught &&= counts.some((count) => count > 0);
-  }
-  console.log(`${markdown(rows)}\n`);
-  return allCaught;
-}
-
 const options = argumentsOrExit(USAGE, readArguments);
 const cleanUp = cleanupScope();
 // Faults that are under way may still start servers, so the process ends the moment that none is left.
 const end = (code: number) => cleanUp().finally(() => process.exit(code));
 for (const signal of ['SIGINT', 'SIGTERM'] as const) process.once(signal, () => void end(130));
 console.error(`Seed ${options.seed}`);
-const passed = await (
-  options.mode === 'broken' ? tryBrokenBuilds : options.mode === 'released' ? tryRelease : trySetUps
-)(options).catch(console.error);
+const passed = await (options.mode === 'broken' ? tryBrokenBuilds : trySetUps)(options).catch(console.error);
 console.log(`${passed ? 'Passed' : 'FAILED'} with seed ${options.seed}, in ${seconds()}.`);
 await end(passed ? 0 : 1);

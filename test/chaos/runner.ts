@@ -19,14 +19,14 @@ const WORKERS = ['w1', 'w2', 'w3'];
 /** How long anything may take before it counts as stuck. It is far beyond any lease, for a busy machine's sake. */
 const PATIENCE = 60_000;
 
-export type Fleet = 'current' | 'released' | 'mixed';
+export type Fleet = 'current' | 'mixed';
 
 export interface RunOptions {
   readonly seed: string;
   readonly faults: number;
   /** The worker's program, if it is to run on another build. */
   readonly fixture?: string;
-  /** Whether workers run the release: all of them, or some, which are upgraded and rolled back. */
+  /** In a mixed fleet some workers run the release, and are upgraded and rolled back. */
   readonly fleet?: Fleet;
   /** Ends the run after the round by which all these rules are broken. */
   readonly until?: Rule[];
@@ -37,7 +37,7 @@ export type Result = Awaited<ReturnType<typeof run>>;
 
 /** Puts one set-up through a schedule of faults, and checks its history. The servers stop at clean-up. */
 export async function run(setUp: SetUp, options: RunOptions) {
-  const { lanes, lease, title, hasSessions: releaseIsIrrevocable = false } = setUp;
+  const { lanes, lease, title } = setUp;
   const { fixture = 'chaos-worker', fleet = 'current' } = options;
   const released = fleet === 'current' ? undefined : copyOfPackage(buildRelease()).fixture('chaos-worker');
   const fixtures = { current: fixture, released };
@@ -48,8 +48,8 @@ export async function run(setUp: SetUp, options: RunOptions) {
   const servers = await setUp.start();
   const workers: Worker[] = [];
   for (const name of WORKERS) {
-    const worker = await Worker.create(name, servers, { fixtures, folder, seed, lanes, record, releaseIsIrrevocable });
-    if (fleet === 'released' || (fleet === 'mixed' && workers.length > 0)) worker.version = 'released';
+    const worker = await Worker.create(name, servers, { fixtures, folder, seed, lanes, record });
+    if (fleet === 'mixed' && workers.length > 0) worker.version = 'released';
     workers.push(worker);
   }
   const stalls = new StallWatch('runner', (from, to) => record(to, { type: 'stall', from }));
@@ -144,10 +144,8 @@ export async function run(setUp: SetUp, options: RunOptions) {
 
 function repertoire({ hasSessions }: SetUp, servers: Servers, fleet: Fleet): Repertoire {
   const everyday = [...EVERYDAY_FAULTS, ...(hasSessions ? [] : IDLE_FAULTS)];
-  if (fleet === 'current') return { workers: WORKER_FAULTS, servers: servers.faults, everyday };
-  // The release is known to fail under everyday faults, and under those alone.
-  if (fleet === 'released') return { workers: [], servers: [], everyday };
-  return { workers: [...WORKER_FAULTS, ...Array(5).fill(CHANGE_VERSION)], servers: servers.faults, everyday: [] };
+  const deploys = Array(fleet === 'mixed' ? 5 : 0).fill(CHANGE_VERSION);
+  return { workers: [...WORKER_FAULTS, ...deploys], servers: servers.faults, everyday };
 }
 
 async function patiently<T>(what: string, work: Promise<T>) {

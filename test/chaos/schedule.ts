@@ -15,7 +15,7 @@ function* deal<T>(cards: readonly T[], random: Random): Generator<T, never> {
   for (;;) yield* random.shuffle(cards);
 }
 
-/** The faults that a schedule is made of. It may have only everyday ones, or none of those. */
+/** The faults that a schedule is made of. */
 export interface Repertoire {
   readonly workers: readonly Fault<any>[];
   readonly servers: readonly Fault[];
@@ -34,7 +34,6 @@ export function schedule(seed: string, count: number, workers: number, repertoir
   // Beside a pause or an overload, a key that stands free is excused. So every second time there are none.
   const decks = [deal(blameless, random), deal(repertoire.everyday, random)];
   const everyone = Array.from({ length: workers }, (_, index) => index);
-  const harsh = repertoire.workers.length > 0;
   const soon = () => random.integer(0, LEASE / 3);
 
   /** One to three faults at once. Some end within a lease, some about when it does, and some well after it. */
@@ -51,7 +50,7 @@ export function schedule(seed: string, count: number, workers: number, repertoir
   /** Two faults for each worker, one after the other, once the last outage excuses nothing any more. */
   function everydayRound(): Blow[] {
     const [deck] = decks.reverse();
-    return [harsh ? RECOVERY : 0, 0].flatMap((rest) =>
+    return [RECOVERY, 0].flatMap((rest) =>
       everyone.map((worker) => ({ fault: deck!.next().value, worker, after: rest + soon(), ms: LEASE })),
     );
   }
@@ -59,8 +58,7 @@ export function schedule(seed: string, count: number, workers: number, repertoir
   const rounds: Blow[][] = [];
   for (let left = count; left > 0; left -= rounds.at(-1)!.length) {
     const place = rounds.length % CYCLE;
-    const quiet = !harsh || (place === 2 && repertoire.everyday.length > 0);
-    const round = quiet ? everydayRound() : harshRound(place % 2 === 1);
+    const round = place === 2 ? everydayRound() : harshRound(place % 2 === 1);
     rounds.push(round.slice(0, left));
   }
   return rounds;

@@ -15,8 +15,6 @@ export interface WorkerSetup {
   readonly seed: string;
   readonly lanes: readonly string[];
   readonly record: Recorder;
-  /** Whether locks that the release holds on these servers can't be revoked. */
-  readonly releaseIsIrrevocable: boolean;
 }
 
 /** One machine: its clock and its way to each server outlast the processes that run on it. */
@@ -70,10 +68,7 @@ export class Worker {
   }
 
   startApplication() {
-    const application = `${this.name}.${++this.#starts}`;
-    if (this.version === 'released' && this.setup.releaseIsIrrevocable)
-      this.setup.record(moment(), { type: 'irrevocable', application });
-    return this.child.call('start', application);
+    return this.child.call('start', `${this.name}.${++this.#starts}`);
   }
 
   kill() {

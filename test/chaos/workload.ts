@@ -161,7 +161,7 @@ export class Workload {
   }
 
   #release(random: Random) {
-    return !this.app.released && random.chance(0.25) ? { awaitRelease: false } : {};
+    return random.chance(0.25) ? { awaitRelease: false } : {};
   }
 
   /** Takes the lock in one of the ways that there are. */

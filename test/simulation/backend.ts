@@ -1,11 +1,22 @@
-import type { Backend, BackendUnavailableError, LockRequest, Ticket, TicketObserver } from 'nestjs-distributed';
+import type { BackendUnavailableError } from 'nestjs-distributed';
+import type {
+  Backend,
+  Leases,
+  LockRequest,
+  Operating,
+  RecordChange,
+  Results,
+  Ticket,
+  TicketObserver,
+  TickRecords,
+} from '../../lib/core/strategy.js';
 import type { Network } from './network.js';
-import type { SimulatedProcess, Timer } from './process.js';
+import { EPOCH, type SimulatedProcess, type Timer } from './process.js';
 import type { ModelServer, Owner, Standing } from './server.js';
 
-/** The pause before a request that failed is sent again, and the longest between two looks of a waiter. */
+/** The pause before a request that failed is sent again, and the longest between two polls of a waiter. */
 const RETRY = 100;
-const LONGEST_LOOK = 1000;
+const LONGEST_POLL = 1000;
 
 /** What one application needs to reach the model server. */
 export interface Route {
@@ -32,17 +43,38 @@ export class ModelBackend implements Backend {
 
   inspect = (key: string) => this.call((server) => server.inspect(key));
   ping = () => this.call(() => {});
-  readResult = (key: string) => this.call((server) => server.readResult(key));
-  changeLease = (key: string, token: number, ms: number) => this.call((server) => server.changeLease(key, token, ms));
-  revokeHolders = (key: string, token: number | undefined) => this.call((server) => server.revoke(key, token));
+  updateSlot = (slot: number, change: RecordChange) => this.#update(this.route.server.slots, slot, change);
 
-  async updateSlot(slot: number, change: (stored: string | undefined, now: number) => string | undefined) {
-    for (;;) {
-      const [stored, now] = await this.call((server) => [server.slots.get(slot), server.time] as const);
-      const record = change(stored, now);
-      if (record === undefined || (await this.call((server) => server.swapSlot(slot, stored, record)))) return;
-    }
-  }
+  readonly results: Results = {
+    request: (request, observer) =>
+      new ModelTicket(this, request, observer, this.#tickets, (result) => observer.found(result)),
+    read: (holder) => (holder as ModelTicket).read(),
+    store: (holder, result, ms, release) => (holder as ModelTicket).store(result, ms, release),
+    forget: (key) => this.call((server) => server.forgetResult(key)),
+    expiry: (key) =>
+      this.call((server) => server.stored(key)).then((stored) => stored && new Date(EPOCH + stored.until)),
+  };
+
+  readonly leases: Leases = {
+    make: (holder, secret, ms) => this.call((server) => server.makeLease(holder as ModelTicket, secret, ms)),
+    change: (key, token, secret, ms) => this.call((server) => server.changeLease(key, token, secret, ms)),
+  };
+
+  readonly ticks: TickRecords = {
+    update: (key, change) => this.#update(this.route.server.ticks, key, change),
+    list: () => this.call((server) => new Map(server.ticks)),
+  };
+
+  readonly operating: Operating = {
+    list: (prefix, limit) => this.call((server) => server.list(prefix, limit)),
+    revoke: (key, token) => this.call((server) => server.revoke(key, token)),
+    check: async () => [],
+  };
+
+  readResult = (key: string) => this.call((server) => server.stored(key)?.result);
+  deleteResult = this.results.forget;
+  changeLease = (key: string, token: number, ms: number) => this.leases.change(key, token, 'none', ms);
+  revokeHolders = this.operating.revoke;
 
   async close() {
     this.#closed = true;
@@ -60,14 +92,26 @@ export class ModelBackend implements Backend {
       network.send(process, () => operation(server), answered, fail);
     });
   }
+
+  /** Reads a record, and writes the new one if the stored one is still the same. */
+  async #update<Key>(records: Map<Key, string>, key: Key, change: RecordChange) {
+    for (;;) {
+      const [stored, now] = await this.call((server) => [records.get(key), server.time] as const);
+      const record = change(stored, now);
+      if (record === undefined || (await this.call(() => records.get(key) === stored && records.set(key, record))))
+        return;
+    }
+  }
 }
 
 class ModelTicket implements Ticket, Owner {
   #granted = false;
   #silent = false;
   #toldBusy = false;
+  #released = false;
+  #reads = 0;
   #timer: Timer | undefined;
-  /** When the latest look was sent which found it waiting. A grant comes after that. */
+  /** When the latest request was sent which found it waiting. A grant comes after that. */
   #waitingAt: number | undefined;
 
   constructor(
@@ -75,6 +119,8 @@ class ModelTicket implements Ticket, Owner {
     readonly request: LockRequest,
     private readonly observer: TicketObserver,
     private readonly open: Set<ModelTicket>,
+    /** Only a request for the result or the lock has it. */
+    private readonly found?: (result: string) => void,
   ) {
     open.add(this);
     this.renew();
@@ -85,16 +131,16 @@ class ModelTicket implements Ticket, Owner {
     const { process, network, server, unavailable } = this.backend.route;
     process.clearTimer(this.#timer);
     if (this.#silent) return;
-    const sentAt = process.monotonic();
+    const [sentAt, granted] = [process.monotonic(), this.#granted];
     const failed = () => {
       if (this.#silent) return;
-      if (!this.#granted) this.#lookAfter(RETRY);
+      if (!this.#granted) this.#askAfter(RETRY);
       this.#toldBusy = false;
       this.observer.failed(unavailable());
     };
     network.send(
       process,
-      () => server.ask(this),
+      () => (this.found && !granted ? server.askUnlessStored(this) : server.ask(this)),
       (standing) => this.#hear(standing, sentAt),
       failed,
     );
@@ -115,12 +161,23 @@ class ModelTicket implements Ticket, Owner {
     if (!(await this.backend.call((server) => server.keep(this, ms)))) this.#hear('lost', 0);
   }
 
-  storeResult = (result: string, ms: number) => this.backend.call((server) => server.storeResult(this, result, ms));
-  becomeLease = (ms: number) => this.backend.call((server) => server.becomeLease(this, ms));
+  read() {
+    const number = ++this.#reads;
+    return this.backend.call((server) => server.readResult(this, number));
+  }
 
-  release() {
+  async store(result: string, ms: number, release: boolean) {
+    const outcome = await this.backend.call((server) => server.storeResult(this, result, ms, release));
+    this.#released ||= release;
+    return outcome;
+  }
+
+  storeResult = async (result: string, ms: number) => (await this.store(result, ms, false)) === 'stored';
+  becomeLease = (ms: number) => this.backend.leases.make(this, 'none', ms);
+
+  async release() {
     this.silence();
-    return this.backend.call((server) => server.release(this));
+    if (!this.#released) await this.backend.call((server) => server.release(this));
   }
 
   silence() {
@@ -129,10 +186,14 @@ class ModelTicket implements Ticket, Owner {
     this.backend.route.process.clearTimer(this.#timer);
   }
 
-  #hear(standing: Standing, since: number) {
+  #hear(standing: Standing | { result: string }, since: number) {
     const { observer, request } = this;
     if (this.#silent) return;
-    if (typeof standing === 'object') {
+    if (typeof standing === 'object' && 'result' in standing) {
+      this.silence();
+      this.#released = true;
+      this.found!(standing.result);
+    } else if (typeof standing === 'object') {
       this.#granted = true;
       this.backend.route.process.clearTimer(this.#timer);
       observer.held(standing.token, since, request.ttl);
@@ -140,14 +201,14 @@ class ModelTicket implements Ticket, Owner {
       observer.lost(standing === 'revoked' ? standing : undefined);
     } else if (!this.#granted) {
       this.#waitingAt = since;
-      if (request.queue) this.#lookAfter(Math.min(request.ttl / 3, LONGEST_LOOK));
+      if (request.queue) this.#askAfter(Math.min(request.ttl / 3, LONGEST_POLL));
       if (this.#toldBusy) return;
       this.#toldBusy = true;
       observer.busy();
     }
   }
 
-  #lookAfter(ms: number) {
+  #askAfter(ms: number) {
     const { process } = this.backend.route;
     process.clearTimer(this.#timer);
     this.#timer = process.setTimer(() => this.renew(), ms);

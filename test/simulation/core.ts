@@ -22,7 +22,7 @@ const GLOBALS = {
   setTimeout: (callback: (value: unknown) => void, ms?: number, value?: unknown) =>
     here().setTimer(() => callback(value), ms),
   setInterval: (callback: () => void, ms?: number) => here().setTimer(callback, ms, true),
-  setImmediate: (callback: () => void) => here().receive(callback),
+  setImmediate: (callback: () => void) => here().receive(AsyncResource.bind(callback)),
   queueMicrotask: (callback: () => void) => void Promise.resolve().then(callback),
   clearTimeout: clear,
   clearInterval: clear,

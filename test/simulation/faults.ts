@@ -116,6 +116,6 @@ export const SERVER_FAULTS: SimulatedFault[] = [
     name: 'lose all data',
     family: 'server',
     waives: ['exclusion', 'ids'],
-    inject: async (_, __, { server }) => server.forget(),
+    inject: async (_, __, { server }) => server.loseData(),
   },
 ];

@@ -122,7 +122,7 @@ export class Machine {
     const unavailable = () => new core.BackendUnavailableError('The model server is out of reach.');
     return {
       name: 'model',
-      offers: ['shared', 'limit', 'holdAtLeast', 'revoke', 'once', 'lease'],
+      offers: ['shared', 'limit', 'holdAtLeast', 'revoke', 'once', 'lease', 'list', 'ticks'],
       async connect() {
         const backend = new ModelBackend({ process, network, server, unavailable }, setting.maxUnanswered);
         await backend.ping();

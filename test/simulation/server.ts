@@ -1,4 +1,4 @@
-import type { LockRequest, LockState } from 'nestjs-distributed';
+import type { ListedLock, LockRequest, LockState } from '../../lib/core/strategy.js';
 import { EPOCH } from './process.js';
 import type { World } from './world.js';
 
@@ -15,17 +15,23 @@ interface Entry {
   readonly owner: Owner;
   /** 0 while it waits. */
   token: number;
-  /** The end of its lease or, while it waits, of its place. 0 once no process holds it. */
+  /** The expiry of its grant or, while it waits, of its place. 0 once no process holds it. */
   expiresAt: number;
   keptUntil: number;
-  isLease: boolean;
-  revoked: boolean;
+  revoked?: boolean;
+  /** Only a lease has one. */
+  secret?: string;
+  /** Its result was forgotten while it held the key, so it may store none. */
+  forgotten?: boolean;
+  /** The number of its latest read of the result. */
+  lastRead?: number;
 }
 
 interface Queue {
   /** Holders first, then waiters. */
   entries: Entry[];
-  nextLook: number;
+  /** When the server next checks whether a grant has run out. */
+  nextCheck: number;
 }
 
 const endOf = ({ expiresAt, keptUntil }: Entry) => Math.max(expiresAt, keptUntil);
@@ -35,6 +41,7 @@ export class ModelServer {
   /** How far the time that it tells for worker slots is ahead, in milliseconds. */
   clockOffset = 0;
   readonly slots = new Map<number, string>();
+  readonly ticks = new Map<string, string>();
   readonly #queues = new Map<string, Queue>();
   readonly #results = new Map<string, { result: string; until: number }>();
   /** Those that have queued or been released. None of them can join again. */
@@ -54,18 +61,26 @@ export class ModelServer {
     let entry = this.#entryOf(owner);
     if (!entry) {
       if (this.#known.has(owner)) return 'lost';
-      entry = { owner, token: 0, expiresAt, keptUntil: 0, isLease: false, revoked: false };
+      entry = { owner, token: 0, expiresAt, keptUntil: 0 };
       const ahead = this.#entries(key);
       if (allow(ahead, entry)) entry.token = ++this.#lastToken;
       else if (!queue) return 'busy';
       this.#known.add(owner);
-      if (ahead.push(entry) === 1) this.#queues.set(key, { entries: ahead, nextLook: 0 });
+      if (ahead.push(entry) === 1) this.#queues.set(key, { entries: ahead, nextCheck: 0 });
       this.#entries(key);
     }
     if (entry.revoked) return 'revoked';
     if (entry.expiresAt <= this.world.now) return 'lost';
     entry.expiresAt = expiresAt;
     return entry.token ? { token: entry.token } : 'busy';
+  }
+
+  /** As `ask`, unless the key has a result. A request that found one can't take the key later. */
+  askUnlessStored(owner: Owner): Standing | { result: string } {
+    const result = this.#grantOf(owner) ? undefined : this.stored(owner.request.key)?.result;
+    if (result === undefined) return this.ask(owner);
+    this.release(owner);
+    return { result };
   }
 
   release(owner: Owner) {
@@ -81,28 +96,44 @@ export class ModelServer {
     return grant !== undefined;
   }
 
-  becomeLease(owner: Owner, ms: number) {
+  makeLease(owner: Owner, secret: string, ms: number) {
     const grant = this.#grantOf(owner);
-    if (grant) Object.assign(grant, { isLease: true, expiresAt: 0, keptUntil: this.world.now + ms });
-    return this.#entryOf(owner)?.isLease ?? false;
+    if (grant) Object.assign(grant, { secret, expiresAt: 0, keptUntil: this.world.now + ms });
+    return this.#entryOf(owner)?.secret !== undefined;
   }
 
-  changeLease(key: string, token: number, ms: number) {
-    const lease = this.#entries(key).find((entry) => entry.isLease && entry.token === token);
+  changeLease(key: string, token: number, secret: string | undefined, ms: number) {
+    const lease = this.#entries(key).find((entry) => entry.secret && entry.secret === secret && entry.token === token);
     if (lease) lease.keptUntil = this.world.now + ms;
     this.#entries(key);
     return lease !== undefined;
   }
 
-  storeResult(owner: Owner, result: string, ms: number) {
-    const stands = this.#grantOf(owner) !== undefined;
-    if (stands) this.#results.set(owner.request.key, { result, until: this.world.now + ms });
-    return stands;
+  /** `number` counts the holder's reads, so that one which arrives late doesn't undo a later `forgetResult`. */
+  readResult(owner: Owner, number: number) {
+    const entry = this.#entryOf(owner);
+    if (entry && number > (entry.lastRead ?? 0)) Object.assign(entry, { lastRead: number, forgotten: false });
+    return this.stored(owner.request.key)?.result;
   }
 
-  readResult(key: string) {
+  storeResult(owner: Owner, result: string, ms: number, release: boolean) {
+    const { key } = owner.request;
+    const grant = this.#grantOf(owner);
+    if (grant && !grant.forgotten) this.#results.set(key, { result, until: this.world.now + ms });
+    if (release) this.release(owner);
+    return this.stored(key)?.result === result ? 'stored' : grant ? 'forgotten' : 'lost';
+  }
+
+  forgetResult(key: string) {
+    const had = this.stored(key) !== undefined;
+    this.#results.delete(key);
+    for (const entry of this.#entries(key)) if (entry.token) entry.forgotten = true;
+    return had;
+  }
+
+  stored(key: string) {
     const stored = this.#results.get(key);
-    return stored && stored.until > this.world.now ? stored.result : undefined;
+    return stored && stored.until > this.world.now ? stored : undefined;
   }
 
   revoke(key: string, token: number | undefined) {
@@ -121,16 +152,14 @@ export class ModelServer {
     return { holders, waiting: entries.length - holders.length };
   }
 
-  /** Writes a worker slot's record, if it is still the one that was read. */
-  swapSlot(slot: number, read: string | undefined, record: string) {
-    const unchanged = this.slots.get(slot) === read;
-    if (unchanged) this.slots.set(slot, record);
-    return unchanged;
+  list(prefix: string, limit: number): ListedLock[] {
+    const locks = this.keys().flatMap((key) => (key.startsWith(prefix) ? [{ key, ...this.inspect(key) }] : []));
+    return locks.sort((a, b) => b.waiting - a.waiting).slice(0, limit);
   }
 
   /** Loses all but its last token, which real servers take from the clock. */
-  forget() {
-    for (const data of [this.#queues, this.#results, this.slots]) data.clear();
+  loseData() {
+    for (const data of [this.#queues, this.#results, this.slots, this.ticks]) data.clear();
   }
 
   /** The keys that are held or waited for. */
@@ -159,9 +188,9 @@ export class ModelServer {
       if (entry.token) continue;
       const ahead = entries.slice(0, place);
       if (!allow(ahead, entry)) {
-        const nextLook = Math.min(...ahead.map(endOf));
-        if (queue.nextLook <= now || nextLook < queue.nextLook)
-          this.world.at((queue.nextLook = nextLook), () => this.#entries(key));
+        const nextCheck = Math.min(...ahead.map(endOf));
+        if (queue.nextCheck <= now || nextCheck < queue.nextCheck)
+          this.world.at((queue.nextCheck = nextCheck), () => this.#entries(key));
         break;
       }
       entry.token = ++this.#lastToken;

@@ -293,15 +293,13 @@ describe('bystanders', () => {
 describe('revocations and leases', () => {
   const revoke = refused('c', 20, 30, 'ok', { lane: 'revoke' });
   const notRevoked = [ask('a', 9), ...hold('a', 10, 40), ...refused('c', 20, 30, 'NOT_REVOKED', { lane: 'revoke' })];
-  const irrevocable = (application: string) => event(1, 'runner', { type: 'irrevocable', application });
   const lease = enter('a', 10, { keep: 50 });
   const kept = (until: number) => event(15, 'a', { type: 'kept', call: 1, until });
 
   cases({
     'a revoked holder may not believe afterwards': [['losses'], revoke, hold('a', 10, 40)],
     'a later holder may': [[], revoke, hold('a', 25, 40)],
-    'a revocation may be refused for a holder that cannot be told': [[], notRevoked, irrevocable('a')],
-    'but for no other': [['crashes'], notRevoked, irrevocable('b')],
+    'a revocation may not be refused': [['crashes'], notRevoked],
     'a revocation excuses no overlap': [['exclusion'], revoke, hold('a', 10, 28), hold('b', 25, 40)],
     'but frees a lease at once': [[], revoke, lease, hold('b', 25, 40)],
     'an extended lease excludes for longer': [['exclusion'], lease, kept(200), hold('b', 100, 110)],

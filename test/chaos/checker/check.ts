@@ -8,7 +8,7 @@ import { checkLosses } from './losses.js';
 import { checkProgress } from './progress.js';
 import { checkRefusals } from './refusals.js';
 import { checkResults } from './results.js';
-import { applyRevocations, checkRevocations, mayBeUnrevoked } from './revocations.js';
+import { applyRevocations, checkRevocations } from './revocations.js';
 import { checkTokens } from './tokens.js';
 
 /** The ways in which a call may end. */
@@ -35,7 +35,7 @@ export function check(history: Event[]) {
     ...checkTokens(holds, waivers),
     ...checkIds(history, waivers),
     ...progress.violations,
-    ...checkEndings(history, mayBeUnrevoked(history, calls)),
+    ...checkEndings(history),
   ].sort((a, b) => a.at - b.at);
 
   let ids = 0;
@@ -54,12 +54,12 @@ export function check(history: Event[]) {
   };
 }
 
-function* checkEndings(history: Event[], unrevoked: Set<string>): Iterable<Violation> {
+function* checkEndings(history: Event[]): Iterable<Violation> {
   for (const event of history) {
     const { at } = event;
     if (event.type === 'crash') yield { rule: 'crashes', at, message: event.message };
     else if (event.type === 'leftover') yield { rule: 'leftovers', at, message: event.message };
-    else if (event.type === 'settle' && !OUTCOMES.has(event.outcome) && !unrevoked.has(`${event.by}#${event.call}`))
+    else if (event.type === 'settle' && !OUTCOMES.has(event.outcome))
       yield { rule: 'crashes', at, message: `A call of ${event.by} failed with ${event.outcome}` };
   }
 }

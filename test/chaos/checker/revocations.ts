@@ -1,4 +1,3 @@
-import type { Event } from '../history.js';
 import type { Calls } from './calls.js';
 import type { Violation } from './findings.js';
 import type { Hold, Waivers } from './holds.js';
@@ -10,15 +9,6 @@ export function applyRevocations(holds: Hold[], calls: Calls) {
     for (const { asked } of calls.revocationsOf(Object.keys(hold.tokens), hold.asked, hold.keptUntil))
       hold.keptUntil = Math.min(hold.keptUntil, asked);
   }
-}
-
-/** The names of the revocations that were rightly refused, since the key may have had a holder that can't be told. */
-export function mayBeUnrevoked(history: Event[], calls: Calls) {
-  const irrevocable = new Set(history.flatMap((event) => (event.type === 'irrevocable' ? [event.application] : [])));
-  const refused = calls.all.filter(({ outcome }) => outcome === 'NOT_REVOKED');
-  return new Set(
-    refused.filter((call) => calls.rivalsOf(call).some(({ by }) => irrevocable.has(by))).map(({ name }) => name),
-  );
 }
 
 /** Once a revocation has resolved, whoever held its key before it no longer believes so. */
