@@ -3,12 +3,12 @@ import { randomUUID } from 'node:crypto';
 import { hostname } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Lock } from '../core/lock/lock.js';
-import type { App, Stage } from './contract-stage.js';
+import type { App, Case } from './contract-stage.js';
 
 const NOBODY = { holders: [], waiting: 0 };
 
-/** Each case gets two applications on the strategy. */
-export const CASES: Record<string, (stage: Stage, a: App, b: App) => Promise<void>> = {
+/** The cases for locks and worker slots. */
+export const CASES: Record<string, Case> = {
   async 'a held key is taken for everyone, and free once released'(_, a, b) {
     const lock = await a.acquire('key');
     assert.equal(await a.tryAcquire('key'), null);

@@ -6,10 +6,37 @@ import type { Lock } from '../core/lock/lock.js';
 import type { LockOptions } from '../core/lock/lock.options.js';
 import { LockService } from '../core/lock.service.js';
 import { Runtime } from '../core/runtime.js';
-import type { Backend, Strategy, Ticket } from '../core/strategy.js';
+import type { Backend, Capability, Strategy, Ticket } from '../core/strategy.js';
 
 /** One case of the contract. It gets two applications on the strategy. */
 export type Case = (stage: Stage, a: App, b: App) => Promise<void>;
+
+/** The longest that a result or a lease may last. It is beyond the range of a timer, and of 32 bits. */
+export const LONGEST = 400 * 86_400_000;
+
+/** For each optional group, a call that needs it. */
+const USES: Partial<Record<Capability, (app: App) => Promise<unknown>>> = {
+  once: (app) => app.once('key', () => assert.fail(), { keep: 1000 }),
+  lease: (app) => app.lease('key', { ttl: 1000 }),
+  list: (app) => app.list(),
+  revoke: (app) => app.revoke('key'),
+};
+
+/** On a strategy that doesn't offer `capability`, each case checks that it is refused. */
+export function ifOffered(capability: Capability, cases: Record<string, Case>): Record<string, Case> {
+  const guard =
+    (check: Case): Case =>
+    async (stage, a, b) => {
+      const use = USES[capability];
+      if (stage.strategy.offers.includes(capability)) await check(stage, a, b);
+      else if (use) await assert.rejects(use(a), { code: 'OPTIONS_INVALID' });
+    };
+  return Object.fromEntries(Object.entries(cases).map(([name, check]) => [name, guard(check)]));
+}
+
+export function assertEndsIn(end: Date | undefined, ms: number): void {
+  assert.ok(Math.abs(Number(end) - Date.now() - ms) < 60_000, `It ends at ${end?.toISOString()}, and not in ${ms} ms.`);
+}
 
 export async function eventually(what: string, condition: () => Promise<boolean>): Promise<void> {
   for (const deadline = performance.now() + 20_000; !(await condition()); await sleep(10))
@@ -36,6 +63,10 @@ export class App extends LockService {
 
   untilWaiting(key: string, count: number): Promise<void> {
     return eventually(`inspect shows ${count} waiting`, async () => (await this.inspect(key)).waiting === count);
+  }
+
+  async tokensOf(key: string): Promise<(number | undefined)[]> {
+    return (await this.inspect(key)).holders.map(({ fencingToken }) => fencingToken);
   }
 
   /** An exclusive grant straight from the backend, which nothing renews or releases. */

@@ -2,8 +2,9 @@ import type { Strategy } from '../core/strategy.js';
 import { CASES } from './contract-cases.js';
 import { Stage } from './contract-stage.js';
 import { LEASE_CASES } from './lease-cases.js';
-import { ONCE_CASES } from './once-cases.js';
 import { OPERATING_CASES } from './operating-cases.js';
+import { RESULT_CASES } from './result-cases.js';
+import { TICK_CASES } from './tick-cases.js';
 
 /** One case of the contract suite. `run` rejects if the strategy breaks the contract. */
 export interface ContractCase {
@@ -18,7 +19,8 @@ export interface ContractCase {
  * Pass `fair: false` for a strategy that grants in best-effort order.
  */
 export function strategyContract(strategy: () => Strategy | Promise<Strategy>, { fair = true } = {}): ContractCase[] {
-  return Object.entries({ ...CASES, ...ONCE_CASES, ...LEASE_CASES, ...OPERATING_CASES }).map(([name, check]) => ({
+  const cases = { ...CASES, ...RESULT_CASES, ...LEASE_CASES, ...TICK_CASES, ...OPERATING_CASES };
+  return Object.entries(cases).map(([name, check]) => ({
     name,
     async run() {
       const stage = new Stage(await strategy(), fair);

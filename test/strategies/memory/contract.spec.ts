@@ -1,5 +1,5 @@
-import { expect, test } from '@jest/globals';
-import { memory } from 'nestjs-distributed';
+import { describe, expect, jest, test } from '@jest/globals';
+import { memory, type Strategy, type StrategyContext } from 'nestjs-distributed';
 import { strategyContract } from 'nestjs-distributed/testing';
 import { startApp } from '../../support/app.js';
 
@@ -17,4 +17,53 @@ test('a key that is kept keeps the process alive only while a call waits for it'
   cancel.abort();
   await waiter;
   expect(timers()).toBe(idle);
+});
+
+describe('a strategy that offers only locks', () => {
+  const onlyLocks = (): Strategy => {
+    const whole = memory();
+    return {
+      name: 'only locks',
+      offers: [],
+      async connect(context) {
+        const backend = await whole.connect(context);
+        return {
+          request: (request, observer) => backend.request(request, observer),
+          inspect: (key) => backend.inspect(key),
+          ping: () => backend.ping(),
+          updateSlot: (slot, change) => backend.updateSlot(slot, change),
+          close: () => backend.close(),
+        };
+      },
+    };
+  };
+
+  test('passes the contract', async () => {
+    await Promise.all(strategyContract(onlyLocks).map(({ run }) => run()));
+  });
+});
+
+test("a result and a lease of 400 days end then, and not at the end of a timer's range", async () => {
+  jest.useFakeTimers({ doNotFake: ['nextTick', 'queueMicrotask'] });
+  try {
+    const backend = await memory().connect({} as StrategyContext);
+    const days = (count: number) => count * 86_400_000;
+    const take = (held: () => void) =>
+      backend.request(
+        { key: 'key', kind: 'exclusive', limit: 1, ttl: 1000, queue: true },
+        { held, busy() {}, lost() {}, failed() {} },
+      );
+    const holder = take(() => {});
+    await backend.results!.store(holder, 'done', days(400), false);
+    await backend.leases!.make(holder, 'a'.repeat(64), days(400));
+    const next = jest.fn();
+    take(next);
+    jest.advanceTimersByTime(days(400) - 1);
+    expect([next.mock.calls.length, await backend.results!.expiry('key')]).toEqual([0, new Date(Date.now() + 1)]);
+    jest.advanceTimersByTime(1);
+    expect([next.mock.calls.length, await backend.results!.expiry('key')]).toEqual([1, undefined]);
+    expect(jest.getTimerCount()).toBe(0);
+  } finally {
+    jest.useRealTimers();
+  }
 });
