@@ -22,8 +22,6 @@ test.each(Object.keys(EVERY_STRATEGY))(
 test.each(Object.keys(EVERY_STRATEGY))(
   'on %s, of 50,000 hasty calls at once the excess is refused as overload, and bystanders are unharmed',
   async (name) => {
-    const { ports, specOn } = await EVERY_STRATEGY[name]!();
-    const child = await Child.start('crowd', { strategy: specOn(ports) });
-    await expectHarmlessBurst(child, 50_000);
+    await expectHarmlessBurst(await EVERY_STRATEGY[name]!(), 50_000);
   },
 );

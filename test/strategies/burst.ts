@@ -1,10 +1,36 @@
+import { randomUUID } from 'node:crypto';
 import { expect } from '@jest/globals';
-import type { Child } from '../support/child.js';
+import { Child } from '../support/child.js';
+import type { Servers } from '../support/every-strategy.js';
+import { Proxy } from '../support/proxy.js';
 
-/** A `crowd` process makes `count` calls at once on free keys. Each is served or refused as overload, and no bystander suffers. */
-export async function expectHarmlessBurst(crowd: Child, count: number) {
-  const { calls, bystander } = await crowd.call('onFreeKeys', count, '2s');
-  const { served = 0, BACKEND_UNAVAILABLE: refused = 0 } = calls;
-  expect([served + refused, bystander]).toEqual([count, { held: true, served: 1 }]);
-  expect(served).toBeGreaterThan(100);
+/** Each way, in milliseconds. So far from its server, no process on any machine can have all its calls served in time. */
+const DELAY = 150;
+
+/**
+ * A process makes `count` calls at once on free keys: locks, and also `once` and leases where the strategy has them. Of each
+ * kind some are served and the rest are refused as overload. Nothing that was served is lost, and no bystander suffers.
+ */
+export async function expectHarmlessBurst({ ports, specOn }: Servers, count: number) {
+  const proxies = await Promise.all(ports.map((port) => Proxy.start(port)));
+  const crowd = await Child.start('crowd', {
+    strategy: specOn(proxies.map(({ port }) => port)),
+    namespace: randomUUID(),
+  });
+  const kinds: string[] = await crowd.call('kinds');
+  const forEachKind = (value: unknown) => Object.fromEntries(kinds.map((kind) => [kind, value]));
+
+  for (const proxy of proxies) proxy.delay = DELAY;
+  const { calls, bystander } = await crowd.call('ofEveryKind', count, '2s');
+  for (const proxy of proxies) proxy.heal();
+
+  expect(calls).toEqual(forEachKind({ served: expect.any(Number), BACKEND_UNAVAILABLE: expect.any(Number) }));
+  for (const kind of kinds) expect(calls[kind].served).toBeGreaterThan(30);
+  expect(bystander).toEqual({
+    held: true,
+    served: 1,
+    ...(kinds.includes('lease') && { lease: 'extended' }),
+    ...(kinds.includes('once') && { once: 'stored' }),
+  });
+  expect(await crowd.call('findLosses')).toEqual([]);
 }

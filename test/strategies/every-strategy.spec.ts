@@ -102,8 +102,8 @@ describe.each(Object.keys(EVERY_STRATEGY))('on %s', (name) => {
     expect(await Promise.all([sent, unsent])).toEqual(['ran', 'ran']);
   });
 
-  test('of 20,000 calls at once on free keys, the excess is refused as overload, and bystanders are unharmed', async () => {
-    await expectHarmlessBurst(await stage()(), 20_000);
+  test('of 20,000 calls of every kind at once on free keys, the excess is refused as overload, and bystanders are unharmed', async () => {
+    await expectHarmlessBurst(servers, 20_000);
   });
 
   test('30,000 waiters that share one aborted signal cost no other key its lock or its turn', async () => {

@@ -1,6 +1,8 @@
 import { once } from 'node:events';
+import { readFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { onCleanup } from '../../support/cleanup.js';
+import { PostgresServer } from '../../support/postgres-server.js';
 import { RedisCluster } from '../../support/redis-cluster.js';
 import { RedisServer } from '../../support/redis-server.js';
 import type { StrategySpec } from '../../support/strategy-spec.js';
@@ -8,6 +10,17 @@ import { ZooKeeperServer } from '../../support/zookeeper-server.js';
 
 /** Two slots: one stays taken, and one is handed back. */
 export const SNOWFLAKE = { bits: { timestamp: 41, datacenter: 0, worker: 1, sequence: 12 } };
+
+/** A result with a value of each type that the release stores. */
+export const RESULT = {
+  text: 'é "€" \ud800',
+  numbers: [1.5, -0, NaN, -Infinity, 2n ** 64n],
+  nothing: [null, undefined],
+  at: new Date(86_400_000),
+  pattern: /a+/gi,
+  bytes: Buffer.from([0, 255]),
+  members: new Map([['set', new Set([true])]]),
+};
 
 /** Servers whose whole content can be read and written as plain data. They stop at clean-up. */
 export interface Store<Data = any> {
@@ -56,7 +69,7 @@ function redisStore(nodes: RedisServer[], spec: StrategySpec): Store<RedisKey[][
   };
 }
 
-type Znode = { path: string; data: string; ephemeral: boolean };
+type Znode = { path: string; data: string; ephemeral: boolean; version?: number };
 
 async function zooKeeperStore(): Promise<Store<Znode[]>> {
   const { connect } = await ZooKeeperServer.start();
@@ -67,18 +80,58 @@ async function zooKeeperStore(): Promise<Store<Znode[]>> {
   onCleanup(() => client.close());
 
   async function dump(path: string): Promise<Znode[]> {
-    const [{ ephemeralOwner }, data] = await client.get(path, false);
+    const [{ ephemeralOwner, version }, data] = await client.get(path, false);
     const children: string[] = await client.get_children(path, false);
     const below = await Promise.all(children.sort().map((name) => dump(`${path}/${name}`)));
-    return [{ path, data: `${data ?? ''}`, ephemeral: /[1-9a-f]/.test(ephemeralOwner) }, ...below.flat()];
+    return [{ path, data: `${data ?? ''}`, ephemeral: /[1-9a-f]/.test(ephemeralOwner), version }, ...below.flat()];
   }
 
   return {
     spec: { kind: 'zookeeper', options: { connect } },
     dump: () => dump('/shop'),
     async load(nodes) {
-      for (const { path, data, ephemeral } of nodes)
+      for (const { path, data, ephemeral, version = 0 } of nodes) {
         await client.create(path, data, ephemeral ? ZooKeeper.constants.ZOO_EPHEMERAL : 0);
+        for (let written = 0; written < version; written++) await client.set(path, data, written);
+      }
+    },
+  };
+}
+
+/** Each table's rows, with times in Unix milliseconds and the rest as text. A sequence is its last value. */
+type Database = Record<string, Record<string, unknown>[] | string>;
+
+async function postgresStore(): Promise<Store<Database>> {
+  const server = await PostgresServer.start({ bytea_output: 'escape', search_path: 'nestjs_distributed' });
+  const client = await server.connect();
+  const isTime = (column: string) => /_(at|until)$/.test(column);
+  const types = { getTypeParser: () => (text: string) => text } as any;
+
+  async function dump(name: string, kind: string) {
+    const { rows } = await client.query({ text: `SELECT * FROM ${name}`, types });
+    if (kind === 'S') return rows[0].last_value;
+    for (const row of rows) for (const column in row) if (isTime(column)) row[column] &&= Date.parse(row[column]);
+    return rows;
+  }
+
+  return {
+    spec: { kind: 'postgres', options: { url: server.url } },
+    async dump() {
+      const { rows } = await client.query(`SELECT relname, relkind FROM pg_class
+        WHERE relnamespace = 'nestjs_distributed'::regnamespace AND relkind IN ('r', 'S') ORDER BY relname`);
+      const database: Database = {};
+      for (const { relname, relkind } of rows) database[relname] = await dump(relname, relkind);
+      return database;
+    },
+    async load(database) {
+      await client.query(readFileSync(sampleFile(2, 'postgres.sql'), 'utf8'));
+      for (const [name, content] of Object.entries(database)) {
+        if (typeof content === 'string') await client.query('SELECT setval($1, $2)', [name, content]);
+        for (const row of typeof content === 'string' ? [] : content) {
+          const values = Object.entries(row).map(([column, it]) => (it && isTime(column) ? new Date(Number(it)) : it));
+          await client.query(`INSERT INTO ${name} VALUES (${values.map((_, at) => `$${at + 1}`)})`, values);
+        }
+      }
     },
   };
 }
@@ -98,6 +151,7 @@ export const STORES: Record<string, () => Promise<Store>> = {
     return redisStore(nodes, { kind: 'redlock', options: { nodes: nodes.map(({ url }) => url) } });
   },
   zookeeper: zooKeeperStore,
+  postgres: postgresStore,
 };
 
-export const sampleFile = (name: string) => `test/chaos/release-sample/${name}.json`;
+export const sampleFile = (format: number, file: string) => `test/chaos/release-sample/format-${format}/${file}`;
