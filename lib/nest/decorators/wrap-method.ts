@@ -68,10 +68,13 @@ async function callOnceBound(plan: CallPlan, instance: unknown, args: unknown[],
   );
 }
 
-/** Gives `wrapper` the name, length and metadata of `original`, so that the order of decorators doesn't matter. */
-function disguise<T extends object>(wrapper: T, original: object): T {
+/** Gives `wrapper` the name, length and metadata of `original`, so that the order of decorators doesn't matter. @internal */
+export function disguise<T extends object>(wrapper: T, original: object): T {
   const { prototype: _, ...properties } = Object.getOwnPropertyDescriptors(original);
   Object.defineProperties(wrapper, properties);
+  // MikroORM's @Transactional accepts only an async function.
+  if (types.isAsyncFunction(original) && !types.isGeneratorFunction(original))
+    Object.setPrototypeOf(wrapper, Object.getPrototypeOf(original));
   for (const key of Reflect.getOwnMetadataKeys(original))
     Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, original), wrapper);
   return wrapper;
