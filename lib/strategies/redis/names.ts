@@ -1,7 +1,6 @@
 import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { invalid } from '../../core/option-checks.js';
-import type { LockHolder } from '../../core/strategy.js';
 
 /** A hash tag: the text between the first `{` and the next `}`, which alone decides a key's Cluster slot. */
 const HASH_TAG = /^[^{]*\{[^}]+\}/;
@@ -16,6 +15,8 @@ export class Names {
   readonly around: readonly [string, string];
   readonly counter: string;
   readonly workers: string;
+  /** The records of scheduled jobs. Like results, they belong to the locks' keys, so they follow `prefix`. */
+  readonly ticks: string;
   readonly #base: string;
   readonly #locks: string;
 
@@ -29,6 +30,7 @@ export class Names {
     this.around = tagged ? ['', '{}:'] : ['{', '}:'];
     this.counter = this.counterTagged('fence');
     this.workers = `${this.#base}{snowflake}:workers`;
+    this.ticks = `${this.#locks}%ticks`;
   }
 
   /** Lone surrogates are encoded too, since UTF-8 would turn them all into one character. */
@@ -77,13 +79,6 @@ export function prefixOf(where: string, prefix: unknown): string | undefined {
 /** A new name for one application in this process. It ends each of its owners, and its channel. */
 export function processName(): string {
   return `${randomBytes(9).toString('base64url')}/${process.pid}/${hostname()}`;
-}
-
-/** A token follows the server's clock in microseconds, so it also tells when its grant was made. */
-export function holderOf(holder: string): LockHolder {
-  const [, token, pid, host] = /^(\d+) \d+:[^/]*\/(\d+)\/(.*)$/s.exec(holder) ?? [];
-  if (host === undefined) return {};
-  return { host, pid: Number(pid), since: new Date(Number(token) / 1000), fencingToken: Number(token) };
 }
 
 function escape(character: string): string {

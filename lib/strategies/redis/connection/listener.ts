@@ -1,5 +1,7 @@
 import { randomBytes } from 'node:crypto';
 import type { Redis } from 'ioredis';
+import type { Finding } from '../../../core/strategy.js';
+import { findingsOf } from '../../shared/findings.js';
 import { addressOf } from './client-settings.js';
 import { afterListening, clearTimeout, setTimeout } from '../real-timers.js';
 import { ignore, isRefusal, ReconnectingClient } from './reconnecting-client.js';
@@ -22,7 +24,7 @@ export interface ListenerOptions {
   onMessage(message: string): void;
   /** `working` has changed. */
   onChange(): void;
-  onNoWakeUps(warning: string): void;
+  onNoWakeUps(finding: Finding): void;
 }
 
 /** The connection on which waiters are woken. Only a message that arrives proves that it works, so it sends itself some. */
@@ -31,6 +33,8 @@ export class Listener {
   working = false;
   /** Whether it has found out at least once. */
   tested = false;
+  /** Why the last test failed, if it did. */
+  whyPolling: Finding | undefined;
   readonly #connection: ReconnectingClient;
   /** Whether the present connection has had a verdict. One that fails a later probe is replaced. */
   #judged = false;
@@ -120,6 +124,7 @@ export class Listener {
     this.#endProbe();
     if (listeners === 0) return this.#failed("its scripts can't see who listens.");
     this.#judged = this.tested = true;
+    this.whyPolling = undefined;
     this.#setWorking(true);
   }
 
@@ -132,11 +137,13 @@ export class Listener {
 
   #failed(reason: string): void {
     this.#judged = this.tested = true;
-    this.options.onNoWakeUps(
+    this.whyPolling = findingsOf('polling')(
+      'warning',
       `Redis at ${addressOf(this.template.options)} delivers no wake-ups: ${reason.replace(/^.*? is unavailable: /, '')} ` +
-        'Locks still work, but waiters poll. Where the server has them, allow SUBSCRIBE and PUBLISH on the channels ' +
-        'nestjs-distributed:*.',
+        'Locks still work, but waiters poll.',
+      'Where the server has them, allow SUBSCRIBE and PUBLISH on the channels nestjs-distributed:*.',
     );
+    this.options.onNoWakeUps(this.whyPolling);
     this.#setWorking(false);
   }
 

@@ -1,5 +1,6 @@
 import type { Redis } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
+import type { Finding } from '../../../core/strategy.js';
 import { Listener } from './listener.js';
 import { ReconnectingClient } from './reconnecting-client.js';
 import { Script } from './script.js';
@@ -25,7 +26,7 @@ export interface ServerOptions {
   /** Runs on each new connection, in place of a PING, before any step is sent. If it rejects, there is an outage. */
   prepare?(client: Redis, script: Script): Promise<unknown>;
   /** Hears why wake-ups don't arrive, each time that is found. */
-  onNoWakeUps?(warning: string): void;
+  onNoWakeUps?(finding: Finding): void;
   onMessage(message: string, server: ServerConnection): void;
   /** It has a new connection, an outage has begun, or `wakeUps` has changed. The server may be another by now. */
   onChange(server: ServerConnection): void;
@@ -74,7 +75,7 @@ export class ServerConnection {
       keys: options.probeKey === undefined ? [] : [options.probeKey],
       onMessage,
       onChange: () => options.onChange(this),
-      onNoWakeUps: (warning) => options.onNoWakeUps?.(warning),
+      onNoWakeUps: (finding) => options.onNoWakeUps?.(finding),
     });
   }
 
@@ -92,6 +93,10 @@ export class ServerConnection {
   /** Whether published messages arrive. While they don't, waiters must poll. */
   get wakeUps(): boolean {
     return this.#listener.working;
+  }
+
+  get whyPolling(): Finding | undefined {
+    return this.#listener.whyPolling;
   }
 
   send(step: Step): void {

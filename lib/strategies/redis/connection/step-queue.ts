@@ -18,6 +18,8 @@ export interface Step {
   readonly priority?: 'renewal' | 'release' | 'repeat' | undefined;
   /** Whether its answer counts without the replicas' confirmation. */
   readonly unconfirmed?: boolean;
+  /** Whether this reply changed nothing that matters, so that it counts even if too few replicas confirm. */
+  readonly grantsNothing?: ((reply: unknown) => boolean) | undefined;
   /** Its name and arguments, asked for each time that it is sent. `undefined` withdraws it. */
   encode(): (string | number)[] | undefined;
   /** `sentAt` is a reading of `performance.now()` from before it was last written. */

@@ -174,7 +174,7 @@ export class StepSender {
       const step = steps[index]!;
       const reply = replies[index];
       if (typeof reply === 'string') this.#fail([step], new Error(reply));
-      else if (shortfall && !step.unconfirmed && reply !== 0) step.failed(shortfall);
+      else if (shortfall && !step.unconfirmed && reply !== 0 && !step.grantsNothing?.(reply)) step.failed(shortfall);
       else step.answered(reply, sentAt);
     }
     for (let index = steps.length; index < replies.length; index++) this.options.onMessage(replies[index] as string);

@@ -1,7 +1,8 @@
-import type { ListedLock, LockState } from '../../../core/strategy.js';
-import { describeHolder, holdersToRevoke, type StoredHolder } from '../holders.js';
-import { Listing } from '../listing.js';
+import type { Finding, ListedLock, LockState, Operating } from '../../../core/strategy.js';
+import { findingsOf } from '../../shared/findings.js';
+import { checkServers } from '../findings.js';
 import type { Names } from '../names.js';
+import { describeHolder, holdersToRevoke, Listing, type StoredHolder } from '../operating.js';
 import type { Node } from './node.js';
 import type { Judge, Quorum } from './quorum.js';
 
@@ -19,8 +20,8 @@ interface Copy {
   readonly endsAt: number;
 }
 
-/** What an operator does: look at a lock, list locks, revoke a holder. */
-export class Operations {
+/** What an operator does: inspect, list, revoke and check. */
+export class Operations implements Operating {
   constructor(
     private readonly quorum: Quorum,
     private readonly names: Names,
@@ -36,7 +37,7 @@ export class Operations {
     const { quorum, names } = this;
     const listing = new Listing(names, prefix, limit, (key) => this.inspect(key));
     const scan = async (node: Node): Promise<void> => {
-      await new Promise((votes, failed) => node.send({ key: names.counter, encode: () => ['votes'] }, votes, failed));
+      await this.#assertVotes(node);
       await listing.scan(node.server);
     };
     return new Promise((resolve, reject) => {
@@ -61,6 +62,27 @@ export class Operations {
       await this.quorum.agrees({ key: lock, withWaiters: true, encode: () => step }, 0);
     }
     return chosen.map(([, , each]) => each);
+  }
+
+  /** A node that has lost its data has no vote until its locks have ended, so it needs no persistence. */
+  async check(): Promise<Finding[]> {
+    const { nodes } = this.quorum;
+    const remedy = 'Wait until it votes again before you restart another node.';
+    const withoutVote = nodes
+      .filter(({ problem }) => !problem)
+      .map((node) =>
+        this.#assertVotes(node).then(
+          () => [],
+          ({ message }: Error) => [findingsOf('nodes')('warning', message, remedy)],
+        ),
+      );
+    return (await Promise.all([checkServers(nodes.map(({ server }) => server)), ...withoutVote])).flat();
+  }
+
+  #assertVotes(node: Node): Promise<unknown> {
+    return new Promise((votes, failed) =>
+      node.send({ key: this.names.counter, encode: () => ['votes'] }, votes, failed),
+    );
   }
 
   /** A holder is whoever has the key on a majority, or may have, counting the nodes that don't answer. */

@@ -4,25 +4,27 @@ import type {
   ListedLock,
   LockRequest,
   LockState,
+  RecordChange,
   StrategyContext,
   Ticket,
   TicketObserver,
+  TickRecords,
 } from '../../../core/strategy.js';
 import { revocationInterval } from '../intervals.js';
 import { Names, processName } from '../names.js';
 import { CHANNEL } from '../prelude.lua.js';
 import { clearTimeout, setTimeout } from '../real-timers.js';
-import { warnOnce } from '../connection/start-up.js';
+import { warnOnce } from '../findings.js';
 import { Attempt } from './attempt.js';
 import { LocalQueue } from './local-queue.js';
 import { Membership } from './membership.js';
 import { Node, type NodeOptions } from './node.js';
 import { Operations } from './operations.js';
 import { Quorum } from './quorum.js';
+import { Records } from './records.js';
 import { REDLOCK_SCRIPT } from './redlock.lua.js';
 import { RedlockTicket, type TicketHost } from './redlock.ticket.js';
 import { TokenClock } from './token-clock.js';
-import { WorkerSlots } from './worker-slots.js';
 
 export interface RedlockSettings extends Pick<StrategyContext, 'namespace' | 'logger'> {
   readonly keyPrefix: string;
@@ -35,9 +37,10 @@ export class RedlockBackend implements Backend, TicketHost {
   readonly maxUnanswered = 512;
   readonly quorum: Quorum;
   readonly membership: Membership;
+  readonly operating: Operations;
+  readonly ticks: TickRecords;
   readonly #names: Names;
-  readonly #slots: WorkerSlots;
-  readonly #operations: Operations;
+  readonly #slots: Records;
   readonly #tokens = new TokenClock();
   readonly #queues = new Map<string, LocalQueue>();
   /** Those that contend or hold, by attempt. Not a Map, which would carry each into the old generation. */
@@ -72,8 +75,14 @@ export class RedlockBackend implements Backend, TicketHost {
     const nodes = templates.map((template) => new Node(template, options));
     this.quorum = new Quorum(nodes);
     this.membership = new Membership(nodes, this.#tokens, marker, logger);
-    this.#slots = new WorkerSlots(this.quorum, `${names.workers}:redlock`);
-    this.#operations = new Operations(this.quorum, names);
+    this.#slots = new Records(this.quorum, `${names.workers}:redlock`, 'worker slot');
+    const jobs = new Records(this.quorum, `${names.ticks}:redlock`, 'the record of the job');
+    // As JSON a key has no lone surrogate.
+    this.ticks = {
+      update: (key, change) => jobs.update(JSON.stringify(key), change),
+      list: async () => new Map((await jobs.list()).map(([field, record]) => [JSON.parse(field), record])),
+    };
+    this.operating = new Operations(this.quorum, names);
     this.#pollForRevocations();
   }
 
@@ -94,15 +103,15 @@ export class RedlockBackend implements Backend, TicketHost {
   }
 
   inspect(key: string): Promise<LockState> {
-    return this.#operations.inspect(key);
+    return this.operating.inspect(key);
   }
 
   listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    return this.#operations.list(prefix, limit);
+    return this.operating.list(prefix, limit);
   }
 
   revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    return this.#operations.revoke(key, token);
+    return this.operating.revoke(key, token);
   }
 
   async ping(): Promise<void> {
@@ -110,8 +119,8 @@ export class RedlockBackend implements Backend, TicketHost {
     await this.quorum.agrees({ key: this.#names.counter, encode: () => ['ping'] }, 0);
   }
 
-  updateSlot(slot: number, change: Parameters<Backend['updateSlot']>[1]): Promise<void> {
-    return this.#slots.update(slot, change);
+  updateSlot(slot: number, change: RecordChange): Promise<void> {
+    return this.#slots.update(`${slot}`, change);
   }
 
   async close(): Promise<void> {

@@ -3,34 +3,46 @@ import { LIFE } from './life.lua.js';
 import { VOTES } from './votes.lua.js';
 import { WAITERS } from './waiters.lua.js';
 
-const WORKER_SLOTS = `
-local function slotOf(slots, slot)
-  local promised, accepted, life, state = match(call('HGET', slots, slot) or '0 0 0 ', '^(%d+) (%d+) (%d+) (.*)')
-  return tonumber(promised), accepted, life, state
+const RECORDS = `
+local function parseRegister(value)
+  local promised, accepted, written, state = match(value or '0 0 0 ', '^(%d+) (%d+) (%d+) (.*)')
+  return tonumber(promised), accepted, written, state
 end
 
-local function setSlot(slots, slot, ...)
+local function setRegister(hash, field, ...)
   -- A full server takes the HSET once the script has tried another write.
-  call('HDEL', slots, '')
-  call('HSET', slots, slot, table.concat({ ... }, ' '))
+  call('HDEL', hash, '')
+  call('HSET', hash, field, table.concat({ ... }, ' '))
 end
 
 -- Promises to ignore lower ballots. Returns { the ballot promised before, the accepted one, its state, intact, now }.
--- A slot is intact, 1, on a founder, and once it has been written in this life.
-function steps.prepare(slots, slot, ballot)
+-- A register is intact, 1, on a founder, and once it has been written in this life.
+function steps.prepare(hash, field, ballot)
   local refusal = quarantine()
   if refusal then return refusal end
-  local promised, accepted, life, state = slotOf(slots, slot)
-  if tonumber(ballot) > promised then setSlot(slots, slot, ballot, accepted, life, state) end
-  return { promised, tonumber(accepted), state, tonumber(life) == since and 1 or 0, now() }
+  local promised, accepted, written, state = parseRegister(call('HGET', hash, field))
+  if tonumber(ballot) > promised then setRegister(hash, field, ballot, accepted, written, state) end
+  return { promised, tonumber(accepted), state, tonumber(written) == since and 1 or 0, now() }
 end
 
 -- Only a node that still remembers this very promise accepts. Returns 1 if it did.
-function steps.accept(slots, slot, ballot, state)
+function steps.accept(hash, field, ballot, state)
   readLife()
-  if slotOf(slots, slot) ~= tonumber(ballot) then return 0 end
-  setSlot(slots, slot, ballot, ballot, whole(since), state)
+  if parseRegister(call('HGET', hash, field)) ~= tonumber(ballot) then return 0 end
+  setRegister(hash, field, ballot, ballot, whole(since), state)
   return 1
+end
+
+-- Returns { field, the accepted ballot, its state } for each register that has a state.
+function steps.records(hash)
+  local refusal = quarantine()
+  if refusal then return refusal end
+  local fields, registers = call('HGETALL', hash), {}
+  for index = 1, #fields, 2 do
+    local _, accepted, _, state = parseRegister(fields[index + 1])
+    if state ~= '' then registers[#registers + 1] = { fields[index], tonumber(accepted), state } end
+  end
+  return registers
 end
 `;
 
@@ -40,7 +52,7 @@ end
  *
  * docs/formats/redlock.md describes what is stored, and the messages.
  */
-export const REDLOCK_SCRIPT = `${PRELUDE}${STEP_TOOLS}${LIFE}${WAITERS}${VOTES}${WORKER_SLOTS}
+export const REDLOCK_SCRIPT = `${PRELUDE}${STEP_TOOLS}${LIFE}${WAITERS}${VOTES}${RECORDS}
 runSteps()
 if counterRaised then call('SET', KEYS[1], whole(counter)) end
 return replies

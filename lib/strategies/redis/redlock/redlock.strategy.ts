@@ -38,7 +38,7 @@ export function redlock(options: RedlockOptions): Strategy {
   const endpoints = Array.from(nodes, (node, index) => endpointOfNode(`nodes[${index}] of redlock()`, node));
   return {
     name: 'redlock',
-    offers: ['holdAtLeast', 'list', 'revoke'],
+    offers: ['holdAtLeast', 'list', 'revoke', 'ticks'],
     maxTtl,
     async connect({ namespace, idLease = 0, signal, logger }) {
       const templates = (await Promise.all(endpoints.map((endpoint) => endpoint()))) as Redis[];

@@ -63,16 +63,11 @@ end
 
 steps.sweep = sweep
 
--- Returns the token. If the lock isn't this owner's, it returns 0, or { 'revoked' } or { 'lease' }.
+-- Returns the token. If the lock isn't this owner's, it returns 0 or { 'revoked' }.
 function steps.renew(lock, id, ttl, keepFor)
   local value, isKept = call('GET', lock), keepFor and keepFor > tonumber(ttl)
   local token = extend(lock, value, id .. ':' .. caller, isKept and whole(keepFor) or ttl)
-  if not token then
-    for _, state in ipairs({ 'revoked', 'lease' }) do
-      if tokenOf(lock, value, id .. ':' .. state .. ':' .. caller) then return { state } end
-    end
-    return 0
-  end
+  if not token then return tokenOf(lock, value, id .. ':revoked:' .. caller) and { 'revoked' } or 0 end
   if isKept then
     call('HSET', helper(lock, 'tokens'), whole(token), whole(now() + tonumber(ttl) + 1))
     call('PEXPIRE', helper(lock, 'tokens'), whole(keepFor))

@@ -59,8 +59,8 @@ end
  *     tokens     their fencing tokens; or, for a holder with a long holdAtLeast, its token and when its own lease ends
  *     result     what `once` has stored
  *
- * A revoked holder is "<id>:revoked:<process>", and a lease "<id>:lease:<process>". No version of this script takes either
- * for the owner, so every renewal is refused.
+ * A revoked holder is "<id>:revoked:<process>", and a lease "<id>:lease:<secret>:<process>". No version of this script
+ * takes either for the owner, so every renewal is refused. A 0 before the token says that `forget` came during this grant.
  *
  * A process is sent "<id> <token> <lock>" for a grant, "0 <ms> <lock>" to look again within that time, and "revoked <id>".
  * The caller's own grants aren't published: they follow the replies to its steps, which is quicker.

@@ -1,21 +1,19 @@
-import type { ListedLock, LockState } from '../../../core/strategy.js';
-import { describeHolder, holdersToRevoke, type StoredHolder } from '../holders.js';
-import { Listing } from '../listing.js';
+import type { Finding, ListedLock, LockState, Operating } from '../../../core/strategy.js';
+import { checkServers, persistence, replicas } from '../findings.js';
 import type { Names } from '../names.js';
+import { AT_ONCE, describeHolder, holdersToRevoke, Listing, type StoredHolder } from '../operating.js';
 import type { StepRunner } from './step-runner.js';
 import type { Topology } from './topology.js';
 
-/** How many holders are revoked before waiting for the answers. */
-const AT_ONCE = 256;
-
 type InspectReply = [waiting: number, from: number, cursor: string, ...holders: StoredHolder[]];
 
-/** What an operator does: look at a lock, list locks, revoke holders. Each goes in pages, so no script runs for long. */
-export class Operations {
+/** What an operator does: inspect, list, revoke and check. Each goes in pages, so no script runs for long. */
+export class Operations implements Operating {
   constructor(
     private readonly topology: Topology,
     private readonly names: Names,
     private readonly runner: StepRunner,
+    private readonly confirms: boolean,
   ) {}
 
   async inspect(key: string): Promise<LockState> {
@@ -39,6 +37,14 @@ export class Operations {
       await Promise.all(page.map(([, , each, owner]) => this.runner.onLock(lock, ['revoke', `${each}`, owner])));
     }
     return chosen.map(([, , each]) => each);
+  }
+
+  /** A Cluster's replica may become a master, so its settings count too. */
+  check(): Promise<Finding[]> {
+    return checkServers(this.topology.servers, (name, facts) => [
+      persistence(name, facts),
+      ...(facts.role === 'slave' ? [] : [replicas(name, facts, this.confirms)]),
+    ]);
   }
 
   /** Waiters are counted from the score `from` on, or not at all for -1. */

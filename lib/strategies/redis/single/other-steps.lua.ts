@@ -1,4 +1,4 @@
-/** The steps for results, leases, operators, start-up and worker slots. */
+/** The steps for results, leases, operators, start-up and records. */
 export const OTHER_STEPS = `
 -- Returns the request's id, 'revoked' or 'lease' if it is either, and the process.
 local function partsOf(owner)
@@ -26,25 +26,71 @@ local function free(lock)
   if advance(lock) then announceExpiry(lock, 0) end
 end
 
--- Returns 1, or 0 if the lock isn't this owner's.
-function steps.storeResult(lock, id, result, ms)
-  if not tokenOf(lock, call('GET', lock), id .. ':' .. caller) then return 0 end
-  writeEvenIfFull(lock)
-  call('SET', helper(lock, 'result'), result, 'PX', whole(ms))
-  return 1
+-- A forget marks the exclusive holder with a 0 before its token. The mark so lasts exactly as long as the grant, and every
+-- version of this script still reads the same token.
+local function isMarked(value)
+  return match(value, '^nd1 0') ~= nil
 end
 
-function steps.readResult(lock)
+local function setMark(lock, value, isWanted)
+  if isMarked(value) == isWanted then return end
+  writeEvenIfFull(lock)
+  local left, changed = call('PTTL', lock), (isWanted and 'nd1 0' or 'nd1 ') .. match(value, '^nd1 0?(.*)')
+  if left >= 0 then
+    call('SET', lock, changed, 'PX', whole(left + 1))
+  else
+    call('SET', lock, changed, 'XX')
+  end
+end
+
+local function holdsAlone(value, id)
+  return select(2, exclusiveHolder(value)) == id .. ':' .. caller
+end
+
+-- Returns { 'found', result }, or else what acquire returns for a single try.
+function steps.resultOrLock(lock, id, ttl)
+  local result = call('GET', helper(lock, 'result'))
+  return result and { 'found', result } or steps.acquire(lock, id, ttl, 0)
+end
+
+function steps.readResult(lock, id)
+  local value = call('GET', lock)
+  if holdsAlone(value, id) then setMark(lock, value, false) end
   return { call('GET', helper(lock, 'result')) or nil }
 end
 
-function steps.deleteResult(lock)
-  return call('DEL', helper(lock, 'result'))
+-- Returns { 'stored', 'forgotten' or 'lost' }. Given the arguments of a release, it also releases, and adds that reply.
+function steps.storeResult(lock, id, result, ms, ...)
+  local value, name, outcome = call('GET', lock), helper(lock, 'result'), 'stored'
+  if not holdsAlone(value, id) then
+    -- A repeat writes too, since replicas confirm only a write.
+    if call('GET', name) == result then writeEvenIfFull(name) else outcome = 'lost' end
+  elseif isMarked(value) then
+    outcome = 'forgotten'
+  else
+    writeEvenIfFull(lock)
+    call('SET', name, result, 'PX', whole(ms))
+  end
+  return { outcome, ... and steps.release(lock, id, ...) }
+end
+
+-- Returns 1 if there was a result.
+function steps.forget(lock)
+  local count, value = call('DEL', helper(lock, 'result')), call('GET', lock)
+  local _, owner = exclusiveHolder(value)
+  if owner and not select(2, partsOf(owner)) then setMark(lock, value, true) end
+  return count
+end
+
+-- Returns when the result ends, or 0 if there is none.
+function steps.resultExpiry(lock)
+  local left = call('PTTL', helper(lock, 'result'))
+  return left >= 0 and now() + left or 0
 end
 
 -- Returns 1, or 0 if the lock isn't this owner's. A repeat writes too, since replicas confirm only a write.
-function steps.becomeLease(lock, id, ms)
-  local value, lease = call('GET', lock), id .. ':lease:' .. caller
+function steps.makeLease(lock, id, secret, ms)
+  local value, lease = call('GET', lock), id .. ':lease:' .. (secret ~= '' and secret .. ':' or '') .. caller
   local token = tokenOf(lock, value, id .. ':' .. caller)
   if not token and not tokenOf(lock, value, lease) then return 0 end
   writeEvenIfFull(lock)
@@ -55,9 +101,10 @@ function steps.becomeLease(lock, id, ms)
   return 1
 end
 
--- Returns 1, or 0 if the key doesn't have the lease with that token.
-function steps.changeLease(lock, token, ms)
-  if match(call('GET', lock) or '', '^nd1 (%d+) %d+:lease:') ~= token then return 0 end
+-- Returns 1, or 0 if the key doesn't have the lease with that token and secret. One that was stored with no secret needs none.
+function steps.changeLease(lock, token, secret, ms)
+  local stored, rest = match(call('GET', lock) or '', '^nd1 (%d+) %d+:lease:(.*)')
+  if stored ~= token or (match(rest, '^(%x+):') or secret) ~= secret then return 0 end
   if ms == 0 then
     free(lock)
   elseif call('PEXPIRE', lock, whole(ms)) == 1 then
@@ -167,13 +214,18 @@ function steps.rehearse(lock)
   })
 end
 
--- Given a record, stores it if the slot still has the expected one, and returns 1. Otherwise returns { now, stored }.
-function steps.swap(workers, slot, expected, record)
-  local stored = call('HGET', workers, slot) or ''
+-- Given a record, stores it if the field still has the expected one, and returns 1. Otherwise returns { now, stored }.
+function steps.swap(hash, field, expected, record)
+  local stored = call('HGET', hash, field) or ''
   if not record or stored ~= expected then return { now(), stored } end
   -- A full server takes the HSET once the script has tried another write.
-  if stored ~= '' then call('HDEL', workers, '') end
-  call('HSET', workers, slot, record)
+  if stored ~= '' then call('HDEL', hash, '') end
+  call('HSET', hash, field, record)
   return 1
+end
+
+-- Returns { the next cursor or '0', { field, record, ... } }.
+function steps.records(hash, cursor)
+  return call('HSCAN', hash, cursor, 'COUNT', 100)
 end
 `;

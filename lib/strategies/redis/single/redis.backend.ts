@@ -1,5 +1,16 @@
 import type { Cluster, Redis } from 'ioredis';
-import type { Backend, ListedLock, LockRequest, LockState, Ticket, TicketObserver } from '../../../core/strategy.js';
+import type {
+  Backend,
+  Leases,
+  ListedLock,
+  LockRequest,
+  LockState,
+  RecordChange,
+  Results,
+  Ticket,
+  TicketObserver,
+  TickRecords,
+} from '../../../core/strategy.js';
 import { retryInterval, revocationInterval } from '../intervals.js';
 import { processName, type Names } from '../names.js';
 import { CHANNEL } from '../prelude.lua.js';
@@ -24,7 +35,7 @@ export class RedisBackend implements Backend, TicketHost {
   readonly rooms: WaitingRooms;
   readonly runner: StepRunner;
   readonly confirms: boolean;
-  readonly #operations: Operations;
+  readonly operating: Operations;
   /** By id. Not a Map, which would carry each short-lived ticket into the old generation. */
   readonly #tickets: Record<number, RedisTicket> = {};
   readonly #unanswered = new Set<RedisTicket>();
@@ -33,11 +44,52 @@ export class RedisBackend implements Backend, TicketHost {
   #revocationPoll: NodeJS.Timeout;
   #lastId = 0;
 
+  readonly results: Results = {
+    request: (request, observer) => this.request(request, observer, (result) => observer.found(result)),
+    read: (holder) => (holder as RedisTicket).readResult(),
+    store: (holder, result, ms, release) => (holder as RedisTicket).store(result, ms, release),
+    forget: async (key) => (await this.runner.onResult(this.names.lock(key), ['forget'])) === 1,
+    expiry: async (key) => {
+      const time = await this.runner.onResult<number>(this.names.lock(key), ['resultExpiry'], { unconfirmed: true });
+      return time > 0 ? new Date(time) : undefined;
+    },
+  };
+
+  readonly leases: Leases = {
+    make: (holder, secret, ms) => (holder as RedisTicket).makeLease(secret, ms),
+    change: async (key, token, secret, ms) => {
+      const step = ['changeLease', `${token}`, secret ?? '', Math.ceil(ms)];
+      return (
+        (await this.runner.onLock(this.names.lock(key), step, { priority: 'renewal', unconfirmed: ms === 0 })) === 1
+      );
+    },
+  };
+
+  /** Keys and records are stored as JSON strings, which have no lone surrogate and are never empty. */
+  readonly ticks: TickRecords = {
+    update: (key, change) =>
+      this.#updateRecord(this.names.ticks, JSON.stringify(key), (stored, now) =>
+        JSON.stringify(change(stored && JSON.parse(stored), now)),
+      ),
+    list: async () => {
+      const records = new Map<string, string>();
+      for (let cursor: string | undefined; cursor !== '0';) {
+        const step = ['records', cursor ?? '0'];
+        const [next, page]: [string, string[]] = await this.runner.onRecords(this.names.ticks, step, {
+          unconfirmed: true,
+        });
+        for (let at = 0; at < page.length; at += 2) records.set(JSON.parse(page[at]!), JSON.parse(page[at + 1]!));
+        cursor = next;
+      }
+      return records;
+    },
+  };
+
   constructor(
     template: Redis | Cluster,
     private readonly names: Names,
     minReplicas: number,
-    onNoWakeUps: (warning: string) => void,
+    onNoWakeUps: ServerOptions['onNoWakeUps'],
   ) {
     const name = processName();
     const options: ServerOptions = {
@@ -55,7 +107,7 @@ export class RedisBackend implements Backend, TicketHost {
       : new OneEndpoint(template as Redis, names, options);
     this.rooms = new WaitingRooms(this.topology);
     this.runner = new StepRunner(this.topology, names);
-    this.#operations = new Operations(this.topology, names, this.runner);
+    this.operating = new Operations(this.topology, names, this.runner, this.confirms);
     this.#revocationPoll = setTimeout(() => this.#pollForRevocations(), revocationInterval(0)).unref();
   }
 
@@ -63,23 +115,23 @@ export class RedisBackend implements Backend, TicketHost {
     return this.topology.masters.some(({ wakeUps }) => !wakeUps);
   }
 
-  request(request: LockRequest, observer: TicketObserver): Ticket {
-    const ticket = new RedisTicket(this, ++this.#lastId, this.names.lock(request.key), request, observer);
+  request(request: LockRequest, observer: TicketObserver, found?: (result: string) => void): Ticket {
+    const ticket = new RedisTicket(this, ++this.#lastId, this.names.lock(request.key), request, observer, found);
     this.#tickets[ticket.id] = ticket;
     ticket.ask();
     return ticket;
   }
 
   inspect(key: string): Promise<LockState> {
-    return this.#operations.inspect(key);
+    return this.operating.inspect(key);
   }
 
   listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    return this.#operations.list(prefix, limit);
+    return this.operating.list(prefix, limit);
   }
 
   revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    return this.#operations.revoke(key, token);
+    return this.operating.revoke(key, token);
   }
 
   async ping(key = 'ping'): Promise<void> {
@@ -97,33 +149,23 @@ export class RedisBackend implements Backend, TicketHost {
     await Promise.all(spread.map((lock) => this.runner.onLock(lock, ['inspect', -1, ''], { unconfirmed: true })));
   }
 
-  async updateSlot(
-    slot: number,
-    change: (stored: string | undefined, now: number) => string | undefined,
-  ): Promise<void> {
-    const swap = (...args: string[]): Promise<1 | [now: number, stored: string]> =>
-      this.runner.onWorkers(['swap', `${slot}`, ...args]);
-    for (let reply = await swap(); reply !== 1;) {
-      const [now, stored] = reply;
-      const record = change(stored || undefined, now);
-      if (record === undefined) return;
-      reply = await swap(stored, record);
-    }
+  updateSlot(slot: number, change: RecordChange): Promise<void> {
+    return this.#updateRecord(this.names.workers, `${slot}`, change);
   }
 
   async readResult(key: string): Promise<string | undefined> {
-    const lock = this.names.lock(key);
-    const [stored] = await this.runner.onResult<[string?]>(lock, ['readResult'], { unconfirmed: true });
-    return stored === undefined ? undefined : (JSON.parse(stored) as string);
+    const [stored] = await this.runner.onResult<[string?]>(this.names.lock(key), ['readResult', ''], {
+      unconfirmed: true,
+    });
+    return stored && JSON.parse(stored);
   }
 
-  async deleteResult(key: string): Promise<boolean> {
-    return (await this.runner.onResult(this.names.lock(key), ['deleteResult'])) === 1;
+  deleteResult(key: string): Promise<boolean> {
+    return this.results.forget(key);
   }
 
-  async changeLease(key: string, token: number, ms: number): Promise<boolean> {
-    const step = ['changeLease', `${token}`, Math.ceil(ms)];
-    return (await this.runner.onLock(this.names.lock(key), step, { priority: 'renewal', unconfirmed: ms === 0 })) === 1;
+  changeLease(key: string, token: number, ms: number): Promise<boolean> {
+    return this.leases.change(key, token, undefined, ms);
   }
 
   async close(): Promise<void> {
@@ -153,6 +195,17 @@ export class RedisBackend implements Backend, TicketHost {
 
   forget(ticket: RedisTicket): void {
     delete this.#tickets[ticket.id];
+  }
+
+  async #updateRecord(hash: string, field: string, change: RecordChange): Promise<void> {
+    const swap = (...args: string[]): Promise<1 | [now: number, stored: string]> =>
+      this.runner.onRecords(hash, ['swap', field, ...args], { priority: 'renewal' });
+    for (let reply = await swap(); reply !== 1;) {
+      const [now, stored] = reply;
+      const record = change(stored || undefined, now);
+      if (record === undefined) return;
+      reply = await swap(stored, record);
+    }
   }
 
   #onMessage(message: string, server: ServerConnection): void {

@@ -3,7 +3,8 @@ import type { Strategy } from '../../../core/strategy.js';
 import { ADDRESS_OPTIONS, endpointOf, type RedisAddress } from '../connection/endpoint.js';
 import { Names, prefixOf } from '../names.js';
 import { RedisBackend } from './redis.backend.js';
-import { untilReady, warnOfEviction, warnOnce } from '../connection/start-up.js';
+import { untilReady } from '../connection/start-up.js';
+import { warnOfEviction, warnOnce } from '../findings.js';
 
 /** The options of `redis()`: an address, as a `url`, a `client` or ioredis's options, and these two. */
 export interface RedisStrategyOptions extends RedisAddress {
@@ -25,7 +26,7 @@ export function redis(options: RedisStrategyOptions): Strategy {
   const endpoint = endpointOf('redis()', address);
   return {
     name: 'redis',
-    offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke'],
+    offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke', 'ticks'],
     async connect({ namespace, signal, logger }) {
       const template = await endpoint();
       const backend = new RedisBackend(

@@ -25,20 +25,28 @@ export interface TicketHost {
 }
 
 type QueuedReply = [status: 'queued' | 'joined', nextLook: number, unheard: 0 | 1, sweepFrom: number];
-type AcquireReply = number | ['held', number] | ['busy'] | ['again'] | QueuedReply;
-type RenewReply = number | ['revoked' | 'lease'];
+type AcquireReply = number | ['held', number] | ['busy'] | ['again'] | ['found', string] | QueuedReply;
+type RenewReply = number | ['revoked'];
+type StoreReply = [outcome: 'stored' | 'forgotten' | 'lost', unfinished?: 0 | 1];
+
+const isFound = (reply: unknown): boolean => (reply as unknown[])[0] === 'found';
 
 /** One request for one lock in Redis. */
 export class RedisTicket extends TicketBase implements Waiter {
   #token = 0;
   /** When it was first sent. That is before any grant, however late its message comes. */
   #firstSentAt: number | undefined;
+  #timesSent = 0;
   #asksInFlight = 0;
+  /** Whether the server may have something of this ticket, which a release must remove. */
+  #needsRelease = false;
   #room: WaitingRoom | undefined;
   #place: QueueItem<Waiter> | undefined;
   /** Whether it is known to have no place. A hand-over doesn't show that: it may have expired, and a repeat queued again. */
   #outOfQueue = false;
-  #lease: 'asked' | 'confirmed' | undefined;
+  /** Whether a step may have ended the grant on purpose. That step's own reply tells of a loss, so a renewal doesn't. */
+  #isGivingUp = false;
+  #lease: { readonly secret: string; confirmed: boolean } | undefined;
   #releaseAnswered = false;
   #releaseUntil: number | undefined;
 
@@ -48,6 +56,8 @@ export class RedisTicket extends TicketBase implements Waiter {
     lock: string,
     request: LockRequest,
     observer: TicketObserver,
+    /** If it is given, a stored result goes to it, and no lock is taken. */
+    private readonly found: ((result: string) => void) | undefined,
   ) {
     super(lock, request, observer);
   }
@@ -74,27 +84,61 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   async storeResult(result: string, ms: number): Promise<boolean> {
-    // As JSON it has no lone surrogate, which neither UTF-8 nor the script's JSON parser would take.
-    const step = ['storeResult', `${this.id}`, JSON.stringify(result), Math.ceil(ms)];
-    const traits = { priority: 'renewal', heavy: result.length > LARGE_RESULT } as const;
-    return (await this.host.runner.onResult(this.lock, step, traits)) === 1;
+    return (await this.store(result, ms, false)) !== 'lost';
   }
 
-  async becomeLease(ms: number): Promise<boolean> {
-    if (this.state !== 'granted') return this.#lease === 'confirmed';
-    this.#lease ??= 'asked';
-    const step = ['becomeLease', `${this.id}`, Math.ceil(ms)];
-    const reply = await this.host.runner.onLock(this.lock, step, { priority: 'renewal' });
+  becomeLease(ms: number): Promise<boolean> {
+    return this.makeLease('', ms);
+  }
+
+  async readResult(): Promise<string | undefined> {
+    const traits = { priority: 'renewal', unconfirmed: true } as const;
+    const [stored] = await this.host.runner.onResult<[string?]>(this.lock, ['readResult', `${this.id}`], traits);
+    return stored && JSON.parse(stored);
+  }
+
+  store(result: string, ms: number, release: boolean): Promise<StoreReply[0]> {
+    // As JSON it has no lone surrogate, which neither UTF-8 nor the script's JSON parser would take.
+    const step = ['storeResult', `${this.id}`, JSON.stringify(result), Math.ceil(ms)];
+    this.#isGivingUp ||= release;
+    return new Promise((resolve, failed) =>
+      this.#send({
+        priority: 'renewal',
+        heavy: result.length > LARGE_RESULT,
+        helpers: this.host.runner.withResult(this.lock),
+        grantsNothing: (reply) => (reply as StoreReply)[0] !== 'stored',
+        encode: () => (release ? [...step, ...this.#releaseArguments()] : step),
+        answered: (reply) => {
+          const [outcome, unfinished] = reply as StoreReply;
+          if (release) {
+            this.#end();
+            this.#releaseAnswered = true;
+            this.#needsRelease = false;
+            if (unfinished) this.#releaseAgain();
+          }
+          resolve(outcome);
+        },
+        failed,
+      }),
+    );
+  }
+
+  async makeLease(secret: string, ms: number): Promise<boolean> {
+    if (this.state !== 'granted') return this.#lease?.confirmed ?? false;
+    const lease = (this.#lease ??= { secret, confirmed: false });
+    this.#isGivingUp = true;
+    const step = ['makeLease', `${this.id}`, lease.secret, Math.ceil(ms)];
+    const made = (await this.host.runner.onLock(this.lock, step, { priority: 'renewal' })) === 1;
     // A release that came meanwhile ends the lease.
-    if (reply === 1 && this.state === 'granted') this.#lease = 'confirmed';
-    return reply === 1 && this.#lease === 'confirmed';
+    if (this.state !== 'granted') return made && lease.confirmed;
+    if (made) lease.confirmed = true;
+    else if (!lease.confirmed) this.observer.lost();
+    return made;
   }
 
   release(): Promise<void> {
-    this.state = 'released';
-    this.#leaveRoom();
-    this.host.forget(this);
-    if (this.#firstSentAt === undefined || this.#lease === 'confirmed') return Promise.resolve();
+    this.#end();
+    if (!this.#needsRelease || this.#lease?.confirmed) return Promise.resolve();
     const released = new Promise<void>((resolve, reject) => this.#sendRelease(resolve, reject));
     return this.#lease ? released.then(() => this.#endUnconfirmedLease()) : released;
   }
@@ -106,7 +150,7 @@ export class RedisTicket extends TicketBase implements Waiter {
         light: kind === 'exclusive' && !this.keepUntil,
         priority: 'renewal',
         encode: () => {
-          if (this.state !== 'granted' || this.#lease === 'confirmed') return void resolve();
+          if (this.state !== 'granted' || this.#lease?.confirmed) return void resolve();
           const step = ['renew', `${this.id}`, `${ttl}`];
           return this.keepUntil ? [...step, this.keepFor] : step;
         },
@@ -123,16 +167,23 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   #renewed(reply: RenewReply, sentAt: number): void {
-    if (this.#lease === 'confirmed') return;
-    if (reply === 0) this.observer.lost();
-    else if (typeof reply === 'number') this.observer.held(reply, sentAt, this.request.ttl);
-    else if (reply[0] === 'revoked') this.observer.lost('revoked');
+    if (typeof reply !== 'number') this.observer.lost('revoked');
+    else if (reply > 0) this.observer.held(reply, sentAt, this.request.ttl);
+    else if (!this.#isGivingUp) this.observer.lost();
+  }
+
+  #end(): void {
+    this.state = 'released';
+    this.#leaveRoom();
+    this.host.forget(this);
   }
 
   #sendAcquire(isLook: boolean, priority?: 'repeat'): void {
     this.#asksInFlight++;
     this.#send({
       priority,
+      helpers: this.found && this.host.runner.withResult(this.lock),
+      grantsNothing: this.found && isFound,
       encode: () => (this.state === 'asking' ? this.#acquireStep(isLook) : undefined),
       answered: (reply, sentAt) => {
         this.#asksInFlight--;
@@ -150,6 +201,9 @@ export class RedisTicket extends TicketBase implements Waiter {
   #acquireStep(isLook: boolean): (string | number)[] {
     const { ttl, kind, limit, queue } = this.request;
     this.#firstSentAt ??= performance.now();
+    this.#timesSent++;
+    this.#needsRelease = true;
+    if (this.found) return ['resultOrLock', `${this.id}`, `${ttl}`];
     const seenFor = queue ? Math.max(ttl, this.#room?.seenFor ?? 0) : 0;
     const pollFor = queue ? this.host.rooms.pollFor(this.lock) : 0;
     const step = [isLook ? 'look' : 'acquire', `${this.id}`, `${ttl}`, seenFor];
@@ -171,9 +225,11 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (reply[0] === 'queued' || reply[0] === 'joined') return this.#queued(reply);
     if (this.state !== 'asking') return this.#releaseAgain();
     if (reply[0] === 'again') return this.ask();
-    if (reply[0] === 'busy') {
+    if (reply[0] === 'busy' || reply[0] === 'found') {
       this.state = 'refused';
-      return this.observer.busy();
+      // A copy that was sent on an earlier connection may yet be granted.
+      this.#needsRelease = this.#timesSent > 1;
+      return reply[0] === 'found' ? this.found!(JSON.parse(reply[1])) : this.observer.busy();
     }
     this.#granted(reply[1], sentAt);
     if (!isLook) return;
@@ -219,13 +275,12 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   #sendRelease(done: () => void, failed: (error: BackendUnavailableError) => void): void {
-    const { ttl, kind, limit } = this.request;
     this.#send({
       unconfirmed: true,
       priority: 'release',
       encode: () => {
         if (this.#outOfQueue && !this.kept) return ['release', `${this.id}`];
-        return ['release', `${this.id}`, this.kept ? this.keepFor : 0, `${ttl}`, kind, `${limit}`];
+        return ['release', `${this.id}`, ...this.#releaseArguments()];
       },
       answered: (unfinished) => {
         this.#releaseAnswered = true;
@@ -236,10 +291,17 @@ export class RedisTicket extends TicketBase implements Waiter {
     });
   }
 
+  #releaseArguments(): (string | number)[] {
+    const { ttl, kind, limit } = this.request;
+    return [this.kept ? this.keepFor : 0, `${ttl}`, kind, `${limit}`];
+  }
+
   /** Nobody was given that lease, so nobody else would end it. */
   async #endUnconfirmedLease(): Promise<void> {
     try {
-      await this.host.runner.onLock(this.lock, ['changeLease', `${this.#token}`, 0], { unconfirmed: true });
+      await this.host.runner.onLock(this.lock, ['changeLease', `${this.#token}`, this.#lease!.secret, 0], {
+        unconfirmed: true,
+      });
     } catch (error) {
       if (this.#isWorthRepeating()) throw error;
     }
@@ -253,11 +315,32 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   #send(step: Omit<Step, 'key' | 'counter'>): void {
-    const { encode, answered, failed, priority, light = false, unconfirmed = false } = step;
+    const {
+      encode,
+      answered,
+      failed,
+      priority,
+      grantsNothing,
+      light = false,
+      heavy = false,
+      unconfirmed = false,
+    } = step;
     const { topology } = this.host;
     const key = this.lock;
     const counter = topology.counterOf(key);
-    const helpers = topology.helpersOf(key);
-    topology.send({ key, counter, helpers, light, priority, unconfirmed, encode, answered, failed });
+    const helpers = step.helpers ?? topology.helpersOf(key);
+    topology.send({
+      key,
+      counter,
+      helpers,
+      light,
+      heavy,
+      priority,
+      unconfirmed,
+      grantsNothing,
+      encode,
+      answered,
+      failed,
+    });
   }
 }

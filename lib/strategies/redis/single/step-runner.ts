@@ -3,7 +3,7 @@ import type { Step } from '../connection/server-connection.js';
 import type { Topology } from './topology.js';
 
 type Arguments = (string | number)[];
-type Traits = Pick<Step, 'unconfirmed' | 'priority' | 'heavy'>;
+type Traits = Pick<Step, 'unconfirmed' | 'priority'>;
 
 /** Runs single steps of the lock script, as promises. */
 export class StepRunner {
@@ -17,12 +17,16 @@ export class StepRunner {
   }
 
   onResult<Reply>(lock: string, args: Arguments, traits?: Traits): Promise<Reply> {
-    const helpers = [...(this.topology.helpersOf(lock) ?? []), this.names.helper(lock, 'result')];
-    return this.#run(lock, helpers, args, traits);
+    return this.#run(lock, this.withResult(lock), args, traits);
   }
 
-  onWorkers<Reply>(args: Arguments): Promise<Reply> {
-    return this.#run(this.names.workers, undefined, args, { priority: 'renewal' });
+  /** The keys that a step on the result of `lock` declares. */
+  withResult(lock: string): string[] {
+    return [...(this.topology.helpersOf(lock) ?? []), this.names.helper(lock, 'result')];
+  }
+
+  onRecords<Reply>(hash: string, args: Arguments, traits: Traits): Promise<Reply> {
+    return this.#run(hash, undefined, args, traits);
   }
 
   #run<Reply>(key: string, helpers: Step['helpers'], args: Arguments, traits: Traits | undefined): Promise<Reply> {

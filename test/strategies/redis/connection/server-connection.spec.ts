@@ -27,7 +27,7 @@ async function connect(url: string) {
     minReplicas: 0,
     onMessage() {},
     onChange: ({ wakeUps }) => void (states.at(-1) === wakeUps || states.push(wakeUps)),
-    onNoWakeUps: (warning) => void warnings.push(warning),
+    onNoWakeUps: ({ message, remedy }) => void warnings.push(`${message} ${remedy}`),
   });
   onCleanup(() => connection.close());
   await until(() => !connection.problem);

@@ -1,26 +1,26 @@
 import { randomBytes, randomInt } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import { BackendUnavailableError } from '../../../core/errors.js';
-import type { Backend } from '../../../core/strategy.js';
+import type { RecordChange } from '../../../core/strategy.js';
 import type { Question } from './node.js';
 import { graceAfter, pauseAfter, type Judge, type Quorum } from './quorum.js';
 
 const MAX_ROUNDS = 40;
 const HISTORY = 32;
-/** How long the other nodes get when the first majority includes one that may have forgotten the slot. */
+/** How long the other nodes get when the first majority includes one that may have forgotten the record. */
 const RECOLLECTION = 500;
 
-/** A slot's record, and the changes that led to it. */
+/** A record, and the changes that led to it. */
 interface State {
-  /** How many there were. Release 0.1.0 tells by this whether its id may have dropped out of `changes`. */
-  readonly version: number;
   /** The ids of the latest changes, newest first. A writer takes out its own earlier one, so this never gets shorter. */
   readonly changes: readonly string[];
   readonly record?: string;
 }
 
-/** A node's memory of a slot isn't `intact` if it lost data and has been given no record since. */
+/** A node's memory of a record isn't `intact` if it lost data and has been given no record since. */
 type Reply = [promised: number, accepted: number, state: string, intact: 0 | 1, now: number];
+
+type Register = [field: string, accepted: number, state: string];
 
 interface Reading {
   readonly state: State;
@@ -35,78 +35,91 @@ function mayHaveForgotten(state: State, doubtful: State): boolean {
 }
 
 /**
- * Worker slots as registers over a majority, by CASPaxos: a ballot is promised by a majority, which tells the latest
+ * The records of worker slots, or of scheduled jobs, as registers over a majority. This is CASPaxos: a ballot is promised by a majority, which tells the latest
  * state, and the changed state is then accepted by a majority that has promised nothing higher.
  */
-export class WorkerSlots {
+export class Records {
   #ballot = 0;
-  /** For each slot, the id of our last change that is known to have taken effect. Nobody will look for it again. */
-  readonly #settled = new Map<number, string>();
+  /** For each field, the id of our last change that is known to have taken effect. Nobody will look for it again. */
+  readonly #settled = new Map<string, string>();
 
   constructor(
     private readonly quorum: Quorum,
-    private readonly key: string,
+    private readonly hash: string,
+    /** What a field stands for, in messages. */
+    private readonly noun: string,
   ) {}
 
-  async update(slot: number, change: Parameters<Backend['updateSlot']>[1]): Promise<void> {
+  async update(field: string, change: RecordChange): Promise<void> {
     /** A change that some nodes may have accepted. A rival may yet adopt it, so `change` can't simply be called again. */
     let doubtful: State | undefined;
     for (let round = 0; round < MAX_ROUNDS; round++) {
       if (round > 0) await sleep(pauseAfter(round));
       // Following the clock spares most first rounds a refusal.
       const ballot = (this.#ballot = Math.max(this.#ballot + 1, Date.now() * 1000) + randomInt(1000));
-      const reading = await this.#prepare(slot, ballot);
+      const reading = await this.#prepare(field, ballot);
       if (!reading) continue;
       const { state, chosen, now } = reading;
       const accept = (next: State): Promise<boolean> =>
-        this.quorum.agrees(this.#question(['accept', `${slot}`, `${ballot}`, JSON.stringify(next)]), graceAfter(round));
+        this.quorum.agrees(this.#question(['accept', field, `${ballot}`, JSON.stringify(next)]), graceAfter(round));
 
       if (doubtful) {
         // Once a higher ballot is accepted, the change is either part of that state or can never be.
         if (!(await accept(state))) continue;
-        if (state.changes.includes(doubtful.changes[0]!)) return this.#settle(slot, doubtful);
+        if (state.changes.includes(doubtful.changes[0]!)) return this.#settle(field, doubtful);
         if (mayHaveForgotten(state, doubtful)) break;
         doubtful = undefined;
         continue;
       }
       const record = change(state.record, now);
       if (record !== undefined) {
-        const earlier = state.changes.filter((id) => id !== this.#settled.get(slot));
+        const earlier = state.changes.filter((id) => id !== this.#settled.get(field));
         const changes = [randomBytes(6).toString('base64url'), ...earlier].slice(0, HISTORY);
-        doubtful = { version: state.version + 1, changes, record };
+        doubtful = { changes, record };
       }
-      if ((chosen && !doubtful) || (await accept(doubtful ?? state))) return this.#settle(slot, doubtful);
+      if ((chosen && !doubtful) || (await accept(doubtful ?? state))) return this.#settle(field, doubtful);
     }
-    throw new BackendUnavailableError(`Too many processes are changing worker slot ${slot} at once.`);
+    throw new BackendUnavailableError(`Too many processes are changing ${this.noun} ${field} at once.`);
   }
 
-  #settle(slot: number, written: State | undefined): void {
-    if (written) this.#settled.set(slot, written.changes[0]!);
+  /** The latest record of each field that the nodes have. It changes nothing, so it may show a change that is under way. */
+  async list(): Promise<[field: string, record: string][]> {
+    const judge: Judge<Register[], Register[]> = (replies, last) => (last ? replies.flat() : undefined);
+    const registers = await this.quorum.decide({ key: this.hash, encode: () => ['records'] }, judge, RECOLLECTION);
+    const latest = new Map(registers.toSorted((a, b) => a[1] - b[1]).map(([field, , state]) => [field, state]));
+    return [...latest].flatMap(([field, state]) => {
+      const { record } = JSON.parse(state) as State;
+      return record === undefined ? [] : [[field, record]];
+    });
+  }
+
+  #settle(field: string, written: State | undefined): void {
+    if (written) this.#settled.set(field, written.changes[0]!);
   }
 
   /** Resolves to `null` if a rival has a higher ballot. */
-  async #prepare(slot: number, ballot: number): Promise<Reading | null> {
+  async #prepare(field: string, ballot: number): Promise<Reading | null> {
     const judge: Judge<Reply, Reply[] | null> = (replies, last) => {
       const highest = Math.max(...replies.map(([promised]) => promised));
       this.#ballot = Math.max(this.#ballot, highest);
       if (highest >= ballot) return null;
       // A node that lost data may have been the only link to the last write's majority, so the others are heard too.
-      // If they stay silent, what it forgot is older than its quarantine, and a range reserved so long ago has passed.
+      // If they stay silent, what it forgot is older than its quarantine, and a range of ids reserved so long ago has passed.
       const intact = replies.filter((reply) => reply[3] === 1).length;
       return intact >= this.quorum.majority || last ? [...replies] : undefined;
     };
-    const replies = await this.quorum.decide(this.#question(['prepare', `${slot}`, `${ballot}`]), judge, RECOLLECTION);
+    const replies = await this.quorum.decide(this.#question(['prepare', field, `${ballot}`]), judge, RECOLLECTION);
     return replies && this.#read(replies);
   }
 
   #question(step: string[]): Question {
-    return { key: this.key, priority: 'renewal', encode: () => step };
+    return { key: this.hash, priority: 'renewal', encode: () => step };
   }
 
   #read(replies: Reply[]): Reading {
     const [, latest, state] = replies.reduce((best, reply) => (reply[1] > best[1] ? reply : best));
     return {
-      state: state ? (JSON.parse(state) as State) : { version: 0, changes: [] },
+      state: state ? (JSON.parse(state) as State) : { changes: [] },
       chosen: replies.filter(([, accepted]) => accepted === latest).length >= this.quorum.majority,
       // The median, so that one wrong clock neither ends a lease early nor pushes a mark ahead.
       now: replies.map((reply) => reply[4]).toSorted((a, b) => a - b)[(replies.length - 1) >> 1]!,
