@@ -4,7 +4,7 @@ import { resolve } from 'node:path';
 import { Injectable } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { Redis } from 'ioredis';
-import { LockService, WithLock, type LockDefaults, type LockKey } from 'nestjs-distributed';
+import { LockService, memory, WithLock, type LockDefaults, type LockKey } from 'nestjs-distributed';
 import { rootModule } from '../test/support/app.js';
 import { strategyOf, type StrategySpec } from '../test/support/strategy-spec.js';
 import { sleep } from '../test/support/time.js';
@@ -30,9 +30,9 @@ class Service {
   }
 }
 
-/** A Nest app with the default options, unless `lock` has others. */
-export async function ourApp(spec: StrategySpec, lock?: LockDefaults) {
-  const module = rootModule({ strategy: await strategyOf(spec), lock }, { providers: [Service] });
+/** A Nest app with the default options, unless `lock` has others. With no `spec` it runs on `memory()`. */
+export async function ourApp(spec: StrategySpec | undefined, lock?: LockDefaults) {
+  const module = rootModule({ strategy: spec ? await strategyOf(spec) : memory(), lock }, { providers: [Service] });
   const app = await NestFactory.createApplicationContext(module, { logger: ['warn', 'error'] });
   const service = app.get(Service);
   const locked: Locked = (key, work) => (typeof key === 'string' ? service.one(key, work) : service.several(key, work));

@@ -5,8 +5,9 @@ import { RedisServer } from '../test/support/redis-server.js';
 import { comparison } from './comparison.js';
 import { growthCosts, idleCosts } from './growth.js';
 import { idRates } from './ids.js';
-import { overload } from './overload.js';
+import { burst, overload } from './overload.js';
 import { onPostgres } from './postgres.js';
+import { againstRelease } from './release.js';
 import { progress } from './report.js';
 import { againstCurator, drawChart, hotKey, manyKeys, oneCaller, tenKeys } from './speed.js';
 import { stampede } from './stampede.js';
@@ -21,7 +22,11 @@ const PARTS: Record<string, () => Promise<unknown>> = {
   zookeeper: againstCurator,
   postgres: onPostgres,
   strategies: comparison,
-  overload,
+  release: againstRelease,
+  overload: () => overload('lock'),
+  'overload-once': () => overload('once'),
+  'overload-leases': () => overload('lease'),
+  burst,
   stampede,
   idle: idleCosts,
   growth: growthCosts,

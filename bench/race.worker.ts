@@ -62,7 +62,7 @@ serve(async ({ name, fast, spec }) => {
         ...lap,
         worked,
         cpu: user + system,
-        commands: spec.kind === 'redis' ? commandsSent() - before : undefined,
+        commands: spec?.kind === 'redis' ? commandsSent() - before : undefined,
       };
     },
   };

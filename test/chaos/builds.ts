@@ -6,14 +6,14 @@ import { onCleanup } from '../support/cleanup.js';
 /** The commit that was last released. */
 export const RELEASE = '0ce8195';
 
-/** Copies the package that is built in `source`, and puts today's fixtures beside it. The copy goes at clean-up. */
+/** Copies the package that is built in `source`, and puts today's fixtures and benchmarks beside it. The copy goes at clean-up. */
 export function copyOfPackage(source: string) {
   mkdirSync('build/packages', { recursive: true });
   const root = mkdtempSync('build/packages/copy-');
   onCleanup(() => rmSync(root, { recursive: true }));
   // A fixture imports the package by name, which means the nearest package.json.
   for (const path of ['package.json', 'dist/esm']) cpSync(join(source, path), join(root, path), { recursive: true });
-  cpSync('build/test', join(root, 'build/test'), { recursive: true });
+  for (const path of ['build/test', 'build/bench']) cpSync(path, join(root, path), { recursive: true });
   return { root, fixture: (name: string) => relative('build/test/fixtures', join(root, 'build/test/fixtures', name)) };
 }
 
