@@ -48,12 +48,13 @@ export class Caller {
     lane: string,
     order: Order,
     random: Random,
-    take: (handler: Handler) => Promise<unknown>,
+    take: (handler: Handler, call: number) => Promise<unknown>,
     length?: number,
   ) {
     const { shared, ttl, holdAtLeast: keep, maxHold } = order.options;
-    const open = this.#ask({ lane, keys: order.keys, shared, ttl, keep, maxHold });
-    const work = take((lock) => this.#hold(open, order, lock, random, length));
+    const { keys, patient, startedBy } = order;
+    const open = this.#ask({ lane, keys, shared, ttl, keep, maxHold, patient, startedBy });
+    const work = take((lock) => this.#hold(open, order, lock, random, length), open.call);
     return (await this.#settle(open, lane, work, 'skipped')) === 'ok' ? open.entered : undefined;
   }
 
@@ -78,15 +79,21 @@ export class Caller {
     await this.#settle(open, 'lease', this.#useLease(open, key, random));
   }
 
-  async revoke(key: string) {
-    const open = this.#ask({ lane: 'revoke', keys: [key] });
-    await this.#settle(open, 'revoke', this.locks.revoke(key), 'ok');
+  async operate(lane: 'revoke' | 'forget', key: string) {
+    const open = this.#ask({ lane, keys: [key] });
+    await this.#settle(open, lane, this.locks[lane](key), 'ok');
   }
 
   /** Records a failure that belongs to no lock. */
   failed(lane: string, error: any) {
     const outcome = error.code ?? error.stack;
     this.here.record(this.here.moment(), { type: 'settle', call: ++this.#calls, lane, outcome });
+  }
+
+  /** Records, once it has failed, a call that was made at `asked`. */
+  failedSince(asked: number, lane: string, key: string, error: unknown) {
+    const open = this.#ask({ lane, keys: [key] }, asked);
+    return this.#settle(open, lane, Promise.reject(error));
   }
 
   /** Like `AbortSignal.timeout`, on the application's own timers. */
@@ -107,8 +114,8 @@ export class Caller {
     cancellation.abort(CANCELLED);
   }
 
-  #ask(question: Omit<Question, 'type' | 'call'>): OpenCall {
-    const open = { call: ++this.#calls, asked: this.here.moment() };
+  #ask(question: Omit<Question, 'type' | 'call'>, asked = this.here.moment()): OpenCall {
+    const open = { call: ++this.#calls, asked };
     this.here.record(open.asked, { type: 'ask', call: open.call, ...question });
     return open;
   }

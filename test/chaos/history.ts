@@ -12,7 +12,7 @@ export type Waiver = 'exclusion' | 'confirmed' | 'tokens' | 'ids';
 export const EXCUSES = ['refusals', 'losses', 'delays', 'remains'] as const;
 export type Excuse = (typeof EXCUSES)[number];
 
-/** A call was made. Its keys may stay taken for `keep` ms after it. The lane `revoke` takes keys away instead. */
+/** A call was made. Its keys may stay taken for `keep` ms after it. The lanes `revoke` and `forget` take no lock. */
 export interface Question {
   type: 'ask';
   call: number;
@@ -24,6 +24,10 @@ export interface Question {
   maxHold?: number;
   /** For `once`: how long its result is stored. */
   keepResult?: number;
+  /** It is an event, or nobody awaits it, so it must wait for as long as it takes. */
+  patient?: boolean;
+  /** The call whose handler started it without awaiting it. */
+  startedBy?: number;
 }
 
 /** A handler began, or a lease. It was asked for at `asked`, and its keys stay taken for `keep` ms whatever becomes of it. */

@@ -15,6 +15,9 @@ export const CLOCK_OFFSETS = [0, -40, 40, -2500, 2500, -3_600_000, 3_600_000];
 export interface Order {
   readonly keys: string[];
   readonly options: LockOptions<'throw' | 'skip'> & { holdAtLeast?: number; ttl?: number; maxHold?: number };
+  /** See `Question`. */
+  readonly patient?: boolean;
+  readonly startedBy?: number;
 }
 
 /** The lanes in which workers contend. Each worker has one caller in each, and a lane says what that caller asks for next. */
@@ -42,7 +45,7 @@ export const EVERY_KIND: Lane[] = ['exclusive', 'several', 'shared', 'limit', 'h
  * - `free`: a key that nobody else wants.
  * - `tick`: a scheduled job, which all workers try at the same moment.
  * - `handOver`: a new key that all workers queue for, with so long a ttl that only a wake-up hands it on in time.
- * - `once`: a result that is kept for a moment.
+ * - `once`: a result that is kept for a moment, and now and then forgotten.
  * - `lease`: leases and locks on one key.
  */
 export const SIDE_LANES = ['free', 'tick', 'handOver', 'once', 'lease'] as const;

@@ -35,6 +35,7 @@ export function table(results: Result[]) {
     sum('Locks reported lost', ({ losses }) => losses),
     sum('Leases taken', ({ leases }) => leases),
     sum('Results replayed', ({ replays }) => replays),
+    sum('Calls that nobody awaited', ({ unawaited }) => unawaited),
     sum('Calls with no excuse to fail', ({ judged }) => judged),
     sum('Ids issued', ({ ids }) => ids),
     recovery('Back at work, median', 0.5),

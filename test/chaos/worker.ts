@@ -52,6 +52,7 @@ export class Worker {
       seed,
       lanes,
       released: this.version === 'released',
+      mixed: fixtures.released !== undefined,
       ...this.servers.strategies((port) => this.proxies.get(port)!.port),
       clockOffset: this.#clockOffset,
     }));

@@ -10,8 +10,12 @@ export interface Application {
   readonly locks: LockService;
   readonly ids: SnowflakeService;
   readonly strategy: Pick<Strategy, 'offers' | 'maxTtl'>;
-  /** It runs the released version, which lacks the later options. */
+  /** It runs the release, in which a call that nobody awaits re-enters, and overload starves `once` and leases. */
   readonly released?: boolean;
+  /** Some instances run the release, whose `forget` doesn't reach a run that is under way. */
+  readonly mixed?: boolean;
+  /** Runs `listener` at once, as an event bus does. */
+  emit?(listener: () => void): void;
   /** Calls `handler` from a method with `@WithLock`, where there is Nest. */
   decorated?(keys: string[], handler: Handler): Promise<unknown>;
 }
@@ -52,7 +56,11 @@ export class Workload {
       once: () => {
         // Two callers, which share a request when they meet.
         for (const name of offers.includes('once') ? ['once', 'once too'] : [])
-          this.#repeat(name, 400, (random) => this.caller.once('answer', random));
+          this.#repeat(name, 400, (random) =>
+            !this.app.mixed && random.chance(0.15)
+              ? this.caller.operate('forget', 'answer')
+              : this.caller.once('answer', random),
+          );
       },
       lease: () =>
         this.#repeat('lease', 400, (random) =>
@@ -92,25 +100,35 @@ export class Workload {
     await Promise.all([this.#tick(beat), meanwhile()]);
   }
 
-  /** Makes `count` calls that the history leaves out, in quick bursts, on keys that no lane uses. */
-  async overload(count: number) {
+  /** Makes `count` calls of every kind in quick bursts, on keys that no lane uses. The history has only their failures. */
+  async overload(count: number, wait: number) {
+    const { locks, strategy, released } = this.app;
+    const kinds: ((key: string) => Promise<unknown>)[] = [(key) => locks.withLock(key, () => {}, { wait })];
+    if (!released && strategy.offers.includes('once'))
+      kinds.push((key) => locks.once(key, () => {}, { keep: 100, wait }));
+    if (!released && strategy.offers.includes('lease')) kinds.push((key) => locks.lease(key, { ttl: 100, wait }));
+    const refusals = ['LOCK_TIMEOUT', 'BACKEND_UNAVAILABLE', 'SHUTTING_DOWN'];
     const calls: Promise<unknown>[] = [];
-    const refusals = ['LOCK_TIMEOUT', 'BACKEND_UNAVAILABLE', 'LOCK_LOST', 'SHUTTING_DOWN'];
-    const failed = (error: any) => refusals.includes(error.code) || this.caller.failed('overload', error);
     for (let call = 0; call < count; call++) {
-      const key = `load:${this.here.name}:${call % Math.ceil(count / 4)}`;
-      calls.push(this.app.locks.withLock(key, () => {}, { wait: LEASE }).catch(failed));
+      const number = call % Math.ceil(count / 4);
+      const [key, asked] = [`load:${this.here.name}:${number}`, this.here.moment()];
+      const failed = (error: any) =>
+        refusals.includes(error.code) || this.caller.failedSince(asked, 'overload', key, error);
+      calls.push(kinds[number % kinds.length]!(key).catch(failed));
       if (call % 500 === 499) await this.here.sleep(1);
     }
     await Promise.all(calls);
   }
 
-  /** Makes `count` more calls at once, on contended keys and on free ones. */
+  /** Makes `count` more calls at once: on contended keys, on free ones, for the result and for the lease. */
   burst(count: number) {
     const random = this.#random;
     for (let call = 0; call < count; call++) {
       const lane = random.pick(this.#lanes) as Lane | undefined;
-      this.track(lane && random.chance(0.6) ? this.#contend(lane, LANES[lane](random), random) : this.takeFreeKey());
+      if (random.chance(0.15)) this.track(this.caller.once('answer', random));
+      else if (random.chance(0.1)) this.track(this.caller.lease('seat', random));
+      else
+        this.track(lane && random.chance(0.6) ? this.#contend(lane, LANES[lane](random), random) : this.takeFreeKey());
     }
   }
 
@@ -178,9 +196,16 @@ export class Workload {
     else if (way < 0.8) options.maxHold = 60;
     if (way >= 0.3 && random.chance(0.4)) options.signal ??= this.caller.signal;
 
-    const take = async (handler: Handler) => {
+    const take = async (handler: Handler, call: number) => {
       if (way < 0.3 && decorated && Object.keys(options).length === 0) return decorated(keys, handler);
-      if (way < 0.8) return locks.withLock(keys, handler, options);
+      if (way < 0.8) {
+        const startsAnother = !this.app.released && random.chance(0.12);
+        const starting: Handler = (lock) => (
+          this.#startUnawaited({ keys, options: given }, call, random),
+          handler(lock)
+        );
+        return locks.withLock(keys, startsAnother ? starting : handler, options);
+      }
       const inner = { ...options, holdAtLeast: undefined };
       if (way < 0.88) return locks.withLock(keys, () => locks.withLock(keys, handler, inner), options);
       const lock = await (way < 0.96 ? locks.acquire(keys, given) : locks.tryAcquire(keys, given));
@@ -194,6 +219,19 @@ export class Workload {
     };
     const entered = await this.caller.lock(lane, { keys, options }, random, take);
     if (entered !== undefined && this.#progress.has(lane)) this.#progress.set(lane, entered);
+  }
+
+  /** Inside a handler: asks for the same keys in a call that nobody awaits, or in an event's listener. */
+  #startUnawaited({ keys, options }: Order, caller: number, random: Random) {
+    const { locks, emit } = this.app;
+    const isEvent = emit !== undefined && random.chance(0.4);
+    const take = (handler: Handler) =>
+      new Promise<void>((resolve, reject) => {
+        if (isEvent) emit(() => void locks.withLock(keys, handler, options).then(() => resolve(), reject));
+        else void locks.withLock(keys, handler, options).catch(reject).finally(resolve);
+      });
+    const order = { keys, options, patient: true, startedBy: isEvent ? undefined : caller };
+    this.track(this.caller.lock('unawaited', order, random, take));
   }
 
   #issue(random: Random) {

@@ -8,7 +8,9 @@ import { checkPatch, type Patch } from './patch.js';
 import { SimulatedProcess, type Timer } from './process.js';
 
 /** The code under test. */
-export type Core = typeof import('../../lib/core.js') & typeof import('../../lib/core/leader.js');
+export type Core = typeof import('../../lib/core.js') &
+  typeof import('../../lib/core/leader.js') &
+  typeof import('../../lib/core/lock/call-chain.js');
 
 /** The modules that keep state of their own, and so are loaded anew for each process. */
 const STATEFUL = ['lib/core/server/suspension.ts', 'lib/core/lock/pacing.ts'];
@@ -83,7 +85,9 @@ export async function loadCore(patch?: Patch): Promise<Core> {
     const forward = (key: string) => [key, (...args: unknown[]) => (own()[key] as Function)(...args)];
     perProcess.set(name, Object.fromEntries(Object.keys(load()).map(forward)));
   }
-  const entry = "export * from './lib/core.ts'; export * from './lib/core/leader.ts';";
+  const entry = ['core', 'core/leader', 'core/lock/call-chain']
+    .map((path) => `export * from './lib/${path}.ts';`)
+    .join('');
   return (await compile(entry, [...perProcess.keys()]))() as Core;
 }
 

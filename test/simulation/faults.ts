@@ -1,6 +1,6 @@
 import type { Fault } from '../chaos/fault.js';
 import type { Excuse } from '../chaos/history.js';
-import { CLOCK_OFFSETS, REVOCABLE } from '../chaos/lanes.js';
+import { CLOCK_OFFSETS, LEASE, REVOCABLE } from '../chaos/lanes.js';
 import type { Machine } from './machine.js';
 import type { Mishap } from './network.js';
 import type { ModelServer } from './server.js';
@@ -76,7 +76,8 @@ export const EVERYDAY_FAULTS: SimulatedFault[] = [
     excuses: [],
     inject: (_, random, { machine: { process, workload } }) =>
       process.call(() => {
-        for (const key of [...REVOCABLE, 'leader']) if (random.chance(0.5)) workload.track(workload.caller.revoke(key));
+        for (const key of [...REVOCABLE, 'leader'])
+          if (random.chance(0.5)) workload.track(workload.caller.operate('revoke', key));
       }),
   },
   {
@@ -84,6 +85,13 @@ export const EVERYDAY_FAULTS: SimulatedFault[] = [
     family: 'load',
     excuses: [],
     inject: (_, random, { machine }) => machine.process.call(() => machine.workload.burst(random.integer(2, 8))),
+  },
+  {
+    name: 'overload',
+    family: 'load',
+    // The excess may be refused, but no lock, lease or result may be lost.
+    excuses: ['refusals', 'delays'],
+    inject: (ms, _, { machine }) => machine.process.call(() => machine.workload.overload(Math.ceil(ms / 5), LEASE / 4)),
   },
 ];
 

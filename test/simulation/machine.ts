@@ -109,7 +109,7 @@ export class Machine {
       }
     }
     const { locks, ids } = this.#app;
-    this.workload = new Workload({ locks, ids, strategy }, here, `${seed}/${here.name}`);
+    this.workload = new Workload({ locks, ids, strategy, emit: core.asEvent }, here, `${seed}/${here.name}`);
     this.workload.start(lanes, sideLanes);
     if (!leaders) return;
     this.#leader = new Leader(core, locks, this.workload.caller, new Random(`${seed}/${here.name}/leader`));

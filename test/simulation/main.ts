@@ -58,7 +58,10 @@ async function simulate() {
   const add = (title: string, amount: number) => totals.set(title, (totals.get(title) ?? 0) + amount);
   const progress = setInterval(() => console.error(`${totals.get('**Faults**')}/${faults}`), 10_000).unref();
   for (const each of plans()) {
-    const { history, duration, locks, losses, leases, replays, judged, ids, violations } = await play(core, each);
+    const { history, duration, locks, losses, leases, replays, unawaited, judged, ids, violations } = await play(
+      core,
+      each,
+    );
     digest.update(JSON.stringify(history));
     add('**Faults**', history.filter(({ type }) => type === 'fault').length);
     for (const family of FAMILIES.filter((name) => name !== 'failover'))
@@ -68,6 +71,7 @@ async function simulate() {
     add('Locks reported lost', losses);
     add('Leases taken', leases);
     add('Results replayed', replays);
+    add('Calls that nobody awaited', unawaited);
     add('Calls with no excuse to fail', judged);
     add('Ids issued', ids);
     add('**Violations**', violations.length);

@@ -30,7 +30,7 @@ export class Calls {
   readonly excuses: Excuses;
   readonly #byName = new Map<string, Call>();
   readonly #byKey = new Map<string, Call[]>();
-  readonly #revocations: Call[] = [];
+  readonly #operations = { revoke: [] as Call[], forget: [] as Call[] };
 
   constructor(history: Event[], lease: number, recovery: number) {
     this.excuses = new Excuses(history, recovery);
@@ -69,9 +69,11 @@ export class Calls {
       .filter((other) => other !== call && other.asked <= call.ended && other.goneAt >= call.asked);
   }
 
-  /** The revocations that may have reached one of `keys` between `from` and `to`. */
-  revocationsOf(keys: string[], from: number, to: number) {
-    return this.#revocations.filter((each) => each.asked <= to && each.goneAt >= from && keys.includes(each.keys[0]!));
+  /** The calls of `revoke` or `forget` that may have reached one of `keys` between `from` and `to`. */
+  operationsOn(lane: 'revoke' | 'forget', keys: string[], from: number, to: number) {
+    return this.#operations[lane].filter(
+      (each) => each.asked <= to && each.goneAt >= from && keys.includes(each.keys[0]!),
+    );
   }
 
   isExcused({ by, asked, ended }: Call, excuse: Excuse) {
@@ -84,7 +86,7 @@ export class Calls {
     const call: Call = { name, by, question, lane, keys, asked: at, ended: at, hindered: false, goneAt: at };
     this.all.push(call);
     this.#byName.set(name, call);
-    if (lane === 'revoke') return void this.#revocations.push(call);
+    if (lane === 'revoke' || lane === 'forget') return void this.#operations[lane].push(call);
     for (const key of keys) (this.#byKey.get(key) ?? this.#byKey.set(key, []).get(key)!).push(call);
   }
 }

@@ -284,6 +284,11 @@ describe('bystanders', () => {
   cases({
     'a healthy holder keeps its lock': [['bystanders'], loses()],
     'also under overload': [['bystanders'], loses(), trouble('a', 5, 1000, ['refusals', 'delays'])],
+    'overload may not keep it from changing its lease': [
+      ['bystanders'],
+      [ask('a', 9), enter('a', 10), settle('a', 900, 'BACKEND_UNAVAILABLE')],
+      trouble('a', 5, 1000, ['refusals', 'delays']),
+    ],
     'a pause may cost it': [[], loses(), trouble('a', 100, 800, ['losses'])],
     'so may maxHold': [[], loses({ maxHold: 60 })],
     'and a revocation': [[], loses(), refused('b', 500, 950, 'ok', { lane: 'revoke' })],
@@ -313,6 +318,7 @@ describe('results', () => {
     event(at, by, { type: 'settle', call: 1, lane: 'once', outcome, left: at, result });
   const runs = (by: string, at: number) => [ask(by, at - 1, once), enter(by, at), given(by, at + 5, 'ok', `${by}#1`)];
   const replay = (result: string) => [ask('c', 20, once), given('c', 25, 'replayed', result)];
+  const forget = (from: number, to: number) => refused('d', from, to, 'ok', { lane: 'forget' });
 
   cases({
     'a result is replayed, and in time replaced': [[], runs('a', 10), replay('a#1'), runs('b', 115)],
@@ -324,12 +330,33 @@ describe('results', () => {
       runs('b', 100),
     ],
     'a run that gave no result may be repeated': [[], ask('a', 9, once), enter('a', 10), runs('b', 100)],
+    'or once it was forgotten': [[], runs('a', 10), forget(50, 60), runs('b', 100)],
+    'a forgotten result is not given out': [['results'], runs('a', 10), forget(12, 18), replay('a#1')],
+    'unless the call came before the forget had ended': [[], runs('a', 10), forget(12, 22), replay('a#1')],
     'a result comes from a run': [['results'], replay('x#1')],
     'one that the server lost is counted apart': [
       ['(results)'],
       runs('a', 10),
       fault(20, 30, 'exclusion'),
       runs('b', 100),
+    ],
+  });
+});
+
+describe('calls that nobody awaits', () => {
+  const caller = [ask('a', 9), ...hold('a', 10, 20, { kind: 'shared' })];
+  const unawaited = (at: number) => [
+    ask('a', 12, { call: 2, patient: true, startedBy: 1 }),
+    enter('a', at, { call: 2, kind: 'shared' }),
+  ];
+
+  cases({
+    "one begins after its caller's handler": [[], caller, unawaited(21)],
+    'not beside it, even where the lock admits both': [['unawaited calls'], caller, unawaited(15)],
+    'and it never gives up': [
+      ['unawaited calls'],
+      fault(1, 50),
+      refused('a', 10, 20, 'LOCK_TIMEOUT', { patient: true }),
     ],
   });
 });

@@ -10,6 +10,7 @@ import { checkRefusals } from './refusals.js';
 import { checkResults } from './results.js';
 import { applyRevocations, checkRevocations } from './revocations.js';
 import { checkTokens } from './tokens.js';
+import { checkUnawaited } from './unawaited.js';
 
 /** The ways in which a call may end. */
 const OUTCOMES = new Set(
@@ -31,6 +32,7 @@ export function check(history: Event[]) {
     ...checkLosses(holds),
     ...checkRevocations(holds, calls, waivers),
     ...checkResults(calls, waivers),
+    ...checkUnawaited(calls),
     ...checkRefusals(calls),
     ...checkTokens(holds, waivers),
     ...checkIds(history, waivers),
@@ -50,6 +52,7 @@ export function check(history: Event[]) {
     judged: calls.all.filter((call) => !calls.isExcused(call, 'refusals')).length,
     replays: calls.all.filter(({ outcome }) => outcome === 'replayed').length,
     leases: calls.all.filter(({ lane, entered }) => lane === 'lease' && entered !== undefined).length,
+    unawaited: calls.all.filter(({ question, outcome }) => question.patient && outcome === 'ok').length,
     recoveries: progress.recoveries,
   };
 }

@@ -22,6 +22,12 @@ export function* checkRefusals(calls: Calls): Iterable<Violation> {
       yield broken('bystanders', [call], `${name} lost "${keys}", though it ran and its server was in reach.`);
     } else if (outcome === 'BACKEND_UNAVAILABLE' && !calls.isExcused(call, 'refusals')) {
       yield broken('outages', [call], `${name} was told of an outage, though its server was healthy.`);
+    } else if (outcome === 'BACKEND_UNAVAILABLE' && call.entered !== undefined && !calls.isExcused(call, 'losses')) {
+      yield broken(
+        'bystanders',
+        [call],
+        `${name} could not change its lease on "${keys}", though its server was in reach.`,
+      );
     } else if ((outcome === 'LOCK_TIMEOUT' || outcome === 'skipped') && !calls.isExcused(call, 'refusals')) {
       const free = timeFree(call, calls);
       if (free) yield broken('free keys', [call], `${name} was refused "${keys}", which was free ${free}.`);
@@ -39,7 +45,7 @@ function mayLose(call: Call, calls: Calls) {
   return (
     ended - asked >= (question.maxHold ?? Infinity) * 0.98 ||
     calls.isExcused(call, 'losses') ||
-    calls.revocationsOf(keys, asked, ended).length > 0
+    calls.operationsOn('revoke', keys, asked, ended).length > 0
   );
 }
 

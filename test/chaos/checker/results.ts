@@ -2,15 +2,33 @@ import type { Call, Calls } from './calls.js';
 import type { Violation } from './findings.js';
 import { atLeast, type Waivers } from './holds.js';
 
-/** Each result of `once` comes from a run for that key, and no other run begins while a result that was given is kept. */
+/**
+ * Each result of `once` comes from a run for that key, and no other run begins while a result that was given is kept. After
+ * a `forget`, nobody gets the result of a run that had begun before it.
+ */
 export function* checkResults(calls: Calls, waivers: Waivers): Iterable<Violation> {
   const given = new Set<Call>();
-  for (const { name, keys, result, ended } of calls.all) {
+  const dataMayBeLost = (since: number, until: number) =>
+    waivers.of('exclusion').some(({ from, to }) => from <= until && to >= since);
+  for (const { name, keys, result, asked, ended } of calls.all) {
     if (result === undefined) continue;
     const runner = calls.named(result);
-    if (runner?.entered !== undefined && runner.keys[0] === keys[0]) given.add(runner);
-    else
+    if (runner?.entered === undefined || runner.keys[0] !== keys[0]) {
       yield { rule: 'results', at: ended, calls: [name], message: `${name} got "${result}", from no run for its key.` };
+      continue;
+    }
+    given.add(runner);
+    const forget = calls
+      .operationsOn('forget', keys, runner.entered, asked)
+      .find((each) => each.outcome === 'ok' && each.asked > runner.entered! && each.ended < asked);
+    if (!forget) continue;
+    yield {
+      rule: 'results',
+      at: ended,
+      calls: [runner.name, forget.name, name],
+      waived: dataMayBeLost(runner.asked, ended),
+      message: `${name} got the result of ${runner.name} after ${forget.name} had forgotten it.`,
+    };
   }
 
   const latest = new Map<string, Call>();
@@ -20,11 +38,12 @@ export function* checkResults(calls: Calls, waivers: Waivers): Iterable<Violatio
     latest.set(key, runner);
     // A result is stored after its handler has returned. Of one that died just then, only the beginning is known.
     if (!earlier || at >= (earlier.left ?? earlier.entered!) + atLeast(earlier.question.keepResult!)) continue;
+    if (calls.operationsOn('forget', [key], earlier.asked, at).length > 0) continue;
     yield {
       rule: 'results',
       at,
       calls: [earlier.name, runner.name],
-      waived: waivers.of('exclusion').some(({ from, to }) => from <= runner.ended && to >= earlier.asked),
+      waived: dataMayBeLost(earlier.asked, runner.ended),
       message: `The key "${key}" got the result of ${runner.name} while that of ${earlier.name} was to be kept.`,
     };
   }

@@ -6,7 +6,7 @@ import type { Hold, Waivers } from './holds.js';
 export function applyRevocations(holds: Hold[], calls: Calls) {
   for (const hold of holds) {
     if (hold.keptUntil < hold.at) continue;
-    for (const { asked } of calls.revocationsOf(Object.keys(hold.tokens), hold.asked, hold.keptUntil))
+    for (const { asked } of calls.operationsOn('revoke', Object.keys(hold.tokens), hold.asked, hold.keptUntil))
       hold.keptUntil = Math.min(hold.keptUntil, asked);
   }
 }
