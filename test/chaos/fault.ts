@@ -11,6 +11,8 @@ export interface Fault<Target = unknown> {
   readonly waives?: Waiver[];
   /** All of them, unless it says otherwise. */
   readonly excuses?: Excuse[];
+  /** If it has any, only the calls in these lanes are excused. */
+  readonly lanes?: string[];
   /** Brings it about, lets it last for about `ms`, and resolves once its cause is gone. */
   inject(ms: number, random: Random, target: Target): Promise<unknown>;
 }

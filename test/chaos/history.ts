@@ -61,7 +61,15 @@ export type Happening =
   | { type: 'stall'; from: number }
   // Written by the runner. `recovery` is how long a worker may take to get over an outage.
   | { type: 'begin'; lease: number; recovery: number; workers: string[]; lanes: string[] }
-  | { type: 'fault'; fault: number; name: string; target: string; waives: Waiver[]; excuses: readonly Excuse[] }
+  | {
+      type: 'fault';
+      fault: number;
+      name: string;
+      target: string;
+      waives: Waiver[];
+      excuses: readonly Excuse[];
+      lanes?: string[];
+    }
   | { type: 'heal'; fault: number }
   /** A round's faults have all healed. `judged` follows once work has resumed, or has had its time. */
   | { type: 'calm' | 'judged' }

@@ -49,7 +49,9 @@ export const EVERY_KIND: Lane[] = ['exclusive', 'several', 'shared', 'limit', 'h
  * - `lease`: leases and locks on one key.
  */
 export const SIDE_LANES = ['free', 'tick', 'handOver', 'once', 'lease'] as const;
-export type SideLane = (typeof SIDE_LANES)[number];
+/** Those of a set-up's further instances. `common` is one key that each tries five times a second, as a cron job does. */
+export const COMPANION_LANES = ['free', 'common'] as const;
+export type SideLane = (typeof SIDE_LANES | typeof COMPANION_LANES)[number];
 
 /** The keys of the contended lanes, for faults that aim at the server which has one. */
 export const KEYS = ['one', 'left', 'right', 'book', 'pool', 'job', 'other', 'another'];

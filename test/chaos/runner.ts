@@ -37,7 +37,7 @@ export type Result = Awaited<ReturnType<typeof run>>;
 
 /** Puts one set-up through a schedule of faults, and checks its history. The servers stop at clean-up. */
 export async function run(setUp: SetUp, options: RunOptions) {
-  const { lanes, lease, title } = setUp;
+  const { lanes, lease, title, companions = 0 } = setUp;
   const { fixture = 'chaos-worker', fleet = 'current' } = options;
   const released = fleet === 'current' ? undefined : copyOfPackage(buildRelease()).fixture('chaos-worker');
   const fixtures = { current: fixture, released };
@@ -48,7 +48,7 @@ export async function run(setUp: SetUp, options: RunOptions) {
   const servers = await setUp.start();
   const workers: Worker[] = [];
   for (const name of WORKERS) {
-    const worker = await Worker.create(name, servers, { fixtures, folder, seed, lanes, record });
+    const worker = await Worker.create(name, servers, { fixtures, folder, seed, lanes, record, companions });
     if (fleet === 'mixed' && workers.length > 0) worker.version = 'released';
     workers.push(worker);
   }
@@ -59,9 +59,17 @@ export async function run(setUp: SetUp, options: RunOptions) {
   async function strike({ fault, worker, after, ms }: Blow) {
     const number = injected.push(fault);
     const victim = worker === undefined ? undefined : workers[worker];
-    const { name, waives = [], excuses = EXCUSES } = fault;
+    const { name, waives = [], excuses = EXCUSES, lanes: only } = fault;
     await sleep(after);
-    record(moment(), { type: 'fault', fault: number, name, target: victim?.name ?? 'servers', waives, excuses });
+    record(moment(), {
+      type: 'fault',
+      fault: number,
+      name,
+      target: victim?.name ?? 'servers',
+      waives,
+      excuses,
+      lanes: only,
+    });
     await patiently(`"${name}" to end`, fault.inject(ms, new Random(`${seed}/${number}`), victim));
     record(moment(), { type: 'heal', fault: number });
   }
@@ -144,8 +152,10 @@ export async function run(setUp: SetUp, options: RunOptions) {
 
 function repertoire({ hasSessions }: SetUp, servers: Servers, fleet: Fleet): Repertoire {
   const everyday = [...EVERYDAY_FAULTS, ...(hasSessions ? [] : IDLE_FAULTS)];
+  // The release is known to fail under these.
+  const everydayOnServers = (fleet === 'current' && servers.everyday) || [];
   const deploys = Array(fleet === 'mixed' ? 5 : 0).fill(CHANGE_VERSION);
-  return { workers: [...WORKER_FAULTS, ...deploys], servers: servers.faults, everyday };
+  return { workers: [...WORKER_FAULTS, ...deploys], servers: servers.faults, everyday, everydayOnServers };
 }
 
 async function patiently<T>(what: string, work: Promise<T>) {

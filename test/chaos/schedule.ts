@@ -21,6 +21,7 @@ export interface Repertoire {
   readonly servers: readonly Fault[];
   /** Those on workers under which the servers stay healthy and in reach. */
   readonly everyday: readonly Fault<any>[];
+  readonly everydayOnServers: readonly Fault[];
 }
 
 /** Every so many rounds, one has only everyday faults. */
@@ -47,12 +48,16 @@ export function schedule(seed: string, count: number, workers: number, repertoir
     }));
   }
 
-  /** Two faults for each worker, one after the other, once the last outage excuses nothing any more. */
+  /** Two faults for each worker and each of the servers' own, one after the other, once the last outage excuses nothing any more. */
   function everydayRound(): Blow[] {
     const [deck] = decks.reverse();
-    return [RECOVERY, 0].flatMap((rest) =>
+    const ofServers = random
+      .shuffle(repertoire.everydayOnServers)
+      .map((fault, index) => ({ fault, after: index === 0 ? RECOVERY : 0, ms: 3 * LEASE }));
+    const ofWorkers = [RECOVERY, 0].flatMap((rest) =>
       everyone.map((worker) => ({ fault: deck!.next().value, worker, after: rest + soon(), ms: LEASE })),
     );
+    return [...ofServers, ...ofWorkers];
   }
 
   const rounds: Blow[][] = [];

@@ -15,6 +15,7 @@ export interface WorkerSetup {
   readonly seed: string;
   readonly lanes: readonly string[];
   readonly record: Recorder;
+  readonly companions: number;
 }
 
 /** One machine: its clock and its way to each server outlast the processes that run on it. */
@@ -38,7 +39,8 @@ export class Worker {
     const proxies = new Map<number, Proxy>();
     for (const port of servers.ports) {
       const proxy = await Proxy.start(port);
-      proxy.onAnswer = (ms) => ms >= STARVED && setup.record(moment(), { type: 'stall', from: moment() - ms });
+      if (!servers.everyday)
+        proxy.onAnswer = (ms) => ms >= STARVED && setup.record(moment(), { type: 'stall', from: moment() - ms });
       proxies.set(port, proxy);
     }
     return new Worker(name, proxies, servers, setup);
@@ -46,11 +48,12 @@ export class Worker {
 
   /** Starts a process, and resolves once its application works. */
   async boot() {
-    const { fixtures, record, folder, seed, lanes } = this.setup;
+    const { fixtures, record, folder, seed, lanes, companions } = this.setup;
     const child = (this.child = await Child.start(fixtures[this.version]!, {
       folder,
       seed,
       lanes,
+      companions,
       released: this.version === 'released',
       mixed: fixtures.released !== undefined,
       ...this.servers.strategies((port) => this.proxies.get(port)!.port),

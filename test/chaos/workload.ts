@@ -8,7 +8,7 @@ const BEAT = 400;
 
 export interface Application {
   readonly locks: LockService;
-  readonly ids: SnowflakeService;
+  readonly ids?: SnowflakeService;
   readonly strategy: Pick<Strategy, 'offers' | 'maxTtl'>;
   /** It runs the release, in which a call that nobody awaits re-enters, and overload starves `once` and leases. */
   readonly released?: boolean;
@@ -18,6 +18,18 @@ export interface Application {
   emit?(listener: () => void): void;
   /** Calls `handler` from a method with `@WithLock`, where there is Nest. */
   decorated?(keys: string[], handler: Handler): Promise<unknown>;
+}
+
+/** Starts an application as a supervisor would: the server may be down, or the dead may still have every slot. */
+export async function supervised<App>(start: () => Promise<App>, sleep: Surroundings['sleep']) {
+  for (;;) {
+    try {
+      return await start();
+    } catch (error: any) {
+      if (!['BACKEND_UNAVAILABLE', 'WORKER_ID_UNAVAILABLE'].includes(error.code)) throw error;
+      await sleep(200);
+    }
+  }
 }
 
 /** What one application does: it takes locks in every lane, and issues ids. */
@@ -41,16 +53,25 @@ export class Workload {
   }
 
   start(lanes: readonly Lane[], sideLanes: readonly SideLane[]) {
-    const { offers } = this.app.strategy;
+    const {
+      ids,
+      strategy: { offers },
+    } = this.app;
     this.#lanes = lanes;
-    this.#progress.set('ids', -Infinity);
-    this.#repeat('ids', 90, (random) => this.#issue(random));
+    if (ids) {
+      this.#progress.set('ids', -Infinity);
+      this.#repeat('ids', 90, (random) => this.#issue(ids, random));
+    }
     for (const lane of lanes) {
       this.#progress.set(lane, -Infinity);
       this.#repeat(lane, 90, (random) => this.#contend(lane, LANES[lane](random), random));
     }
     const sides: Record<SideLane, () => void> = {
       free: () => this.#repeat('free', 300, () => this.takeFreeKey()),
+      common: () =>
+        this.#repeat('common', 390, () =>
+          this.#withLock('common', { keys: ['common'], options: { onBusy: 'skip' } }, 5),
+        ),
       tick: () => this.#onEachBeat(0, (beat) => this.#tick(beat)),
       handOver: () => this.#onEachBeat(BEAT / 2, (beat) => this.#queueUp(beat)),
       once: () => {
@@ -103,18 +124,25 @@ export class Workload {
   /** Makes `count` calls of every kind in quick bursts, on keys that no lane uses. The history has only their failures. */
   async overload(count: number, wait: number) {
     const { locks, strategy, released } = this.app;
-    const kinds: ((key: string) => Promise<unknown>)[] = [(key) => locks.withLock(key, () => {}, { wait })];
-    if (!released && strategy.offers.includes('once'))
-      kinds.push((key) => locks.once(key, () => {}, { keep: 100, wait }));
-    if (!released && strategy.offers.includes('lease')) kinds.push((key) => locks.lease(key, { ttl: 100, wait }));
+    const take = {
+      lock: (key: string) => locks.withLock(key, () => {}, { wait }),
+      once: (key: string) => locks.once(key, () => {}, { keep: 100, wait }),
+      lease: (key: string) => locks.lease(key, { ttl: 100, wait }),
+    };
+    const kinds = (['lock', 'once', 'lease'] as const).filter(
+      (kind) => kind === 'lock' || (!released && strategy.offers.includes(kind)),
+    );
     const refusals = ['LOCK_TIMEOUT', 'BACKEND_UNAVAILABLE', 'SHUTTING_DOWN'];
     const calls: Promise<unknown>[] = [];
     for (let call = 0; call < count; call++) {
       const number = call % Math.ceil(count / 4);
-      const [key, asked] = [`load:${this.here.name}:${number}`, this.here.moment()];
-      const failed = (error: any) =>
-        refusals.includes(error.code) || this.caller.failedSince(asked, 'overload', key, error);
-      calls.push(kinds[number % kinds.length]!(key).catch(failed));
+      const [kind, key, asked] = [
+        kinds[number % kinds.length]!,
+        `load:${this.here.name}:${number}`,
+        this.here.moment(),
+      ];
+      const failed = (error: any) => refusals.includes(error.code) || this.caller.failedSince(asked, kind, key, error);
+      calls.push(take[kind](key).catch(failed));
       if (call % 500 === 499) await this.here.sleep(1);
     }
     await Promise.all(calls);
@@ -234,9 +262,8 @@ export class Workload {
     this.track(this.caller.lock('unawaited', order, random, take));
   }
 
-  #issue(random: Random) {
+  #issue(service: SnowflakeService, random: Random) {
     const at = this.here.moment();
-    const service = this.app.ids;
     try {
       // More than 16, so that two generators in one slot and one millisecond are sure to meet.
       const ids = random.chance(0.5)

@@ -4,7 +4,7 @@ import type { Event } from '../chaos/history.js';
 import { LEASE, SNOWFLAKE, type Lane, type SideLane } from '../chaos/lanes.js';
 import { observed } from '../chaos/observed.js';
 import { Random } from '../chaos/random.js';
-import { Workload } from '../chaos/workload.js';
+import { supervised, Workload } from '../chaos/workload.js';
 import { ModelBackend } from './backend.js';
 import type { Core } from './core.js';
 import { Leader } from './leader.js';
@@ -98,16 +98,8 @@ export class Machine {
     const strategy = observed(this.#strategy(), here);
     const lock = { ttl: LEASE, wait: 3 * LEASE, onOutage };
     const options = { strategy, connect, lock, snowflake: SNOWFLAKE, shutdownTimeout: LEASE / 4 };
-    for (;;) {
-      try {
-        this.#app = await core.createDistributed({ ...options, logger: { log() {}, warn: log, error: log } });
-        break;
-      } catch (error: any) {
-        // As a supervisor would: the server may be down, or the dead may still have every slot.
-        if (!['BACKEND_UNAVAILABLE', 'WORKER_ID_UNAVAILABLE'].includes(error.code)) throw error;
-        await here.sleep(200);
-      }
-    }
+    const logger = { log() {}, warn: log, error: log };
+    this.#app = await supervised(() => core.createDistributed({ ...options, logger }), here.sleep);
     const { locks, ids } = this.#app;
     this.workload = new Workload({ locks, ids, strategy, emit: core.asEvent }, here, `${seed}/${here.name}`);
     this.workload.start(lanes, sideLanes);

@@ -49,10 +49,10 @@ export class Calls {
       const { ttl = 0, keep = 0 } = call.question;
       if (call.outcome === undefined) call.ended = lastHeard.get(call.by)!;
       const releasedAt = call.ended + RELEASE_IN_FLIGHT;
-      const spell = this.excuses.last(call.by, 'delays', call.asked, releasedAt);
+      const spell = this.excuses.last(call, 'delays', call.asked, releasedAt);
       call.hindered = call.outcome === undefined || spell !== undefined;
       // A dead waiter keeps its place for a lease, and at the end of that may be handed the key for another.
-      const remains = call.outcome === undefined || this.excuses.last(call.by, 'remains', call.asked, releasedAt);
+      const remains = call.outcome === undefined || this.excuses.last(call, 'remains', call.asked, releasedAt);
       const lingers = remains ? 2 * Math.max(ttl, lease) : 0;
       call.goneAt = Math.max(call.ended, spell?.to ?? 0) + lingers + keep + RELEASE_IN_FLIGHT;
     }
@@ -64,9 +64,11 @@ export class Calls {
 
   /** The other calls that may have had, or waited for, one of this call's keys while it lasted. */
   rivalsOf(call: Call) {
-    return call.keys
-      .flatMap((key) => this.#byKey.get(key)!)
-      .filter((other) => other !== call && other.asked <= call.ended && other.goneAt >= call.asked);
+    return call.keys.flatMap((key) =>
+      this.#byKey
+        .get(key)!
+        .filter((other) => other.asked <= call.ended && other.goneAt >= call.asked && other !== call),
+    );
   }
 
   /** The calls of `revoke` or `forget` that may have reached one of `keys` between `from` and `to`. */
@@ -76,8 +78,8 @@ export class Calls {
     );
   }
 
-  isExcused({ by, asked, ended }: Call, excuse: Excuse) {
-    return this.excuses.last(by, excuse, asked, ended) !== undefined;
+  isExcused(call: Call, excuse: Excuse) {
+    return this.excuses.last(call, excuse, call.asked, call.ended) !== undefined;
   }
 
   #add(question: Question & Event) {

@@ -194,8 +194,8 @@ const served = (by: string, from: number, to: number, question?: Partial<Questio
   ask(by, from - 1, question),
   ...hold(by, from, to),
 ];
-const trouble = (target: string, from: number, to: number, excuses: readonly Excuse[] = EXCUSES) => [
-  event(from, 'runner', { type: 'fault', fault: from, name: 'trouble', target, waives: [], excuses }),
+const trouble = (target: string, from: number, to: number, excuses: readonly Excuse[] = EXCUSES, lanes?: string[]) => [
+  event(from, 'runner', { type: 'fault', fault: from, name: 'trouble', target, waives: [], excuses, lanes }),
   event(to, 'runner', { type: 'heal', fault: from }),
 ];
 const stall = (by: string, from: number, to: number) => event(to, by, { type: 'stall', from });
@@ -289,6 +289,12 @@ describe('bystanders', () => {
       [ask('a', 9), enter('a', 10), settle('a', 900, 'BACKEND_UNAVAILABLE')],
       trouble('a', 5, 1000, ['refusals', 'delays']),
     ],
+    'trouble with the results may cost only the calls of once': [
+      ['bystanders'],
+      loses(),
+      trouble('servers', 5, 1000, EXCUSES, ['once']),
+    ],
+    'and those it may': [[], loses({ lane: 'once' }), trouble('servers', 5, 1000, EXCUSES, ['once'])],
     'a pause may cost it': [[], loses(), trouble('a', 100, 800, ['losses'])],
     'so may maxHold': [[], loses({ maxHold: 60 })],
     'and a revocation': [[], loses(), refused('b', 500, 950, 'ok', { lane: 'revoke' })],

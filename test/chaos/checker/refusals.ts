@@ -54,7 +54,7 @@ function timeFree(call: Call, calls: Calls) {
   const rivals = calls.rivalsOf(call);
   if (!rivals.some((rival) => mayBlock(rival, call))) return 'all the while';
 
-  const taken = [...rivals.map(mayHaveHeld), ...calls.excuses.of(call.by, 'delays')];
+  const taken = [...rivals.map(mayHaveHeld), ...calls.excuses.of(call, 'delays')];
   let [freeSince, longest] = [call.asked, 0];
   for (const { from, to } of [...taken, { from: call.ended, to: call.ended }].sort((a, b) => a.from - b.from)) {
     longest = Math.max(longest, Math.min(from, call.ended) - freeSince);

@@ -1,6 +1,6 @@
 import { cluster } from './cluster.js';
 import { oneRedis } from './one-redis.js';
-import { onePostgres, pgBouncer, postgresReplica } from './postgres.js';
+import { onePostgres, pgBouncer, postgresFleet, postgresReplica } from './postgres.js';
 import { redlock } from './redlock.js';
 import { sentinel } from './sentinel.js';
 import type { SetUp } from './set-up.js';
@@ -15,5 +15,6 @@ export const SET_UPS: Record<string, SetUp> = {
   postgres: onePostgres,
   pgbouncer: pgBouncer,
   'postgres-replica': postgresReplica,
+  'postgres-fleet': postgresFleet,
   zookeeper,
 };

@@ -69,6 +69,74 @@ export const onePostgres: SetUp = {
   },
 };
 
+/** The most backends that the manual lets one instance have. */
+const BACKENDS = 4;
+
+/** Locks one of the package's tables, as `VACUUM FULL` does. Clients that wait for it must not pile up backends. */
+async function lockTable(server: PostgresServer, table: string, ms: number, instances: number) {
+  const client = await server.connect();
+  try {
+    await client.query(`BEGIN; LOCK TABLE nestjs_distributed.${table}`);
+    await sleep(ms);
+    const [{ count }] = await server.query(
+      `SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'`,
+    );
+    // Two of them are this function's.
+    if (count - 2 > BACKENDS * instances)
+      throw new Error(`With ${table} locked for ${ms} ms, ${instances} instances had ${count - 2} backends.`);
+  } finally {
+    await client.end();
+  }
+}
+
+/** Thirty instances on a server whose commits take 10 ms, as with a standby or a network disk. */
+export const postgresFleet: SetUp = {
+  title: 'PostgreSQL with 30 instances',
+  lanes: EVERY_KIND,
+  lease: LEASE,
+  companions: 9,
+  async start() {
+    // PostgreSQL delays only the commits that it syncs to disk.
+    const server = await PostgresServer.start({ fsync: 'on', commit_siblings: 0, max_connections: 200 });
+    const delayCommits = async (ms: number) => {
+      await server.query(`ALTER SYSTEM SET commit_delay = ${ms * 1000}`);
+      await server.query('SELECT pg_reload_conf()');
+    };
+    await delayCommits(10);
+    return {
+      ports: [server.port],
+      strategies: (via) => ({ strategy: specOf(via(server.port)) }),
+      leftovers: () => rowsLeft(server),
+      faults: [
+        ...serverFaults(() => server),
+        {
+          name: "lock the holders' table",
+          family: 'server',
+          inject: (ms) => lockTable(server, 'lock_holders', 3 * LEASE + ms, 30),
+        },
+      ],
+      everyday: [
+        {
+          name: 'make each commit take 30 or 60 ms',
+          family: 'server',
+          excuses: [],
+          async inject(ms, random) {
+            await delayCommits(random.pick([30, 60]));
+            await sleep(ms);
+            await delayCommits(10);
+          },
+        },
+        {
+          name: "lock the results' table",
+          family: 'server',
+          lanes: ['once', 'forget'],
+          inject: (ms) => lockTable(server, 'once_results', ms, 30),
+        },
+      ],
+    };
+  },
+};
+
 /** In transaction mode. The lane `second` has `listen`, and the others poll. */
 export const pgBouncer: SetUp = {
   title: 'PgBouncer',

@@ -72,7 +72,7 @@ export const flushAndDisconnect = (servers: RedisServer[]): Fault => ({
 
 export async function keysLeft(servers: RedisServer[]) {
   const keys = await Promise.all(servers.map(({ admin }) => admin.keys('*')));
-  return keys.flat().filter((key) => !/^\{\w+\}:(token|workers(:redlock)?|node)$/.test(key));
+  return keys.flat().filter((key) => !/^\{\w+\}:(token|workers(:redlock)?|node)$|%ticks(:redlock)?$/.test(key));
 }
 
 /** Has ioredis dial `via(port)` wherever a Sentinel or a Cluster names `port`. */

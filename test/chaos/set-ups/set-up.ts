@@ -10,6 +10,8 @@ export interface SetUp {
   readonly lease: number;
   /** Its clients have a single connection each, on which they send heartbeats: none listens, and none is ever idle. */
   readonly hasSessions?: boolean;
+  /** How many further instances each worker's process runs. They try one common key, and take free keys beside it. */
+  readonly companions?: number;
   start(): Promise<Servers>;
 }
 
@@ -20,6 +22,8 @@ export interface Servers {
   /** How a worker reaches them, given the port that it must dial for each. `second` serves the lane of that name. */
   strategies(via: (port: number) => number): { strategy: StrategySpec; second?: StrategySpec };
   readonly faults: Fault[];
-  /** All that they store, other than what is meant to stay: token counters, worker slots and node markers. */
+  /** Faults under which they stay in reach. An answer that is slow then excuses nothing, since the package may be its cause. */
+  readonly everyday?: Fault[];
+  /** All that they store, other than what is meant to stay: token counters, worker slots, node markers and the records of jobs. */
   leftovers(): Promise<string[]>;
 }
