@@ -2,8 +2,10 @@ import { checkLockOptions, type CheckedOptions, type LockOptions, type LockSetti
 import type { Locker } from '../lock/locker.js';
 import { duration, invalid, optionsOf, type Duration } from '../option-checks.js';
 import { textHash } from '../text-hash.js';
+import { checkClasses, type ResultClass, type ResultClasses } from './result-classes.js';
 
-const LOCK_OPTIONS = ['ttl', 'wait', 'signal', 'maxHold', 'onOutage', 'cancelOnHangUp', 'strategy'] as const;
+/** The options of a lock that `once` has too. */
+export const LOCK_OPTIONS = ['ttl', 'wait', 'signal', 'maxHold', 'onOutage', 'cancelOnHangUp', 'strategy'] as const;
 
 /** The options of `locks.once`. In `@Once`, the fingerprint is a function of the method's arguments. */
 export interface OnceOptions<Fingerprint = string> extends Pick<LockOptions, (typeof LOCK_OPTIONS)[number]> {
@@ -11,6 +13,8 @@ export interface OnceOptions<Fingerprint = string> extends Pick<LockOptions, (ty
   keep: Duration;
   /** What the request is about. The same key with another fingerprint rejects with `KeyReusedError`. */
   fingerprint?: Fingerprint;
+  /** The classes whose instances the result may hold, such as `[Payment, Decimal]`. They come back as themselves. */
+  classes?: readonly ResultClass[];
 }
 
 /** @internal */
@@ -18,17 +22,29 @@ export interface OnceSettings extends LockSettings {
   readonly keep: number;
 }
 
-interface CheckedOnceOptions {
+/** @internal */
+export interface CheckedOnceOptions {
   readonly lock: CheckedOptions;
   readonly keep: number;
   /** As it was given. */
   readonly fingerprint: unknown;
+  readonly classes: ResultClasses;
 }
 
 /** @internal */
 export function checkOnceOptions(where: string, value: unknown = {}): CheckedOnceOptions {
-  const { keep, fingerprint, ...rest } = optionsOf(where, value, ['keep', 'fingerprint', ...LOCK_OPTIONS]);
-  return { keep: duration(`keep in ${where}`, keep, 1), fingerprint, lock: checkLockOptions(where, rest) };
+  const { keep, fingerprint, classes, ...rest } = optionsOf(where, value, [
+    'keep',
+    'fingerprint',
+    'classes',
+    ...LOCK_OPTIONS,
+  ]);
+  return {
+    keep: duration(`keep in ${where}`, keep, 1),
+    fingerprint,
+    classes: checkClasses(`classes in ${where}`, classes),
+    lock: checkLockOptions(where, rest),
+  };
 }
 
 /** @internal */

@@ -1,10 +1,12 @@
-import { checkKey } from '../../core/lock/keys.js';
-import { runOnce } from '../../core/once/once.js';
-import { ResultCodec } from '../../core/once/stored-result.js';
-import { checkOnceOptions, hashFingerprint, onceSettings, type OnceOptions } from '../../core/once/once.options.js';
+import { from } from 'rxjs';
+import { planOnce } from '../../core/once/once-plan.js';
+import { checkOnceOptions, hashFingerprint, type OnceOptions } from '../../core/once/once.options.js';
+import { Emitted } from '../../core/once/result-items.js';
 import { invalid } from '../../core/option-checks.js';
+import type { CallPlan } from '../binding/lock.interceptor.js';
+import { keyAndPartsMaker } from './key-template.js';
 import type { AsyncMethod } from './with-lock.decorator.js';
-import { wrapMethod, type WrappingDecorator } from './wrap-method.js';
+import { wrapMethod, type WrappedMethod, type WrappingDecorator } from './wrap-method.js';
 
 type FromArguments<This, Method> = (
   this: This,
@@ -23,21 +25,25 @@ export function Once<This, Method>(
   options: NoInfer<OnceOptions<FromArguments<This, Method>>>,
 ): (target: This, name: string | symbol, descriptor: TypedPropertyDescriptor<Method> & NoInfer<Fit<Method>>) => void;
 export function Once(key: unknown, options: unknown): WrappingDecorator {
-  return wrapMethod('@Once', key, (method) => {
-    if (Array.isArray(key)) throw invalid(`The key in ${method.where}`, key, 'one string, or a function');
-    const checked = checkOnceOptions(method.where, options);
-    const { fingerprint } = checked;
-    if (fingerprint !== undefined && typeof fingerprint !== 'function')
-      throw invalid(`fingerprint in ${method.where}`, fingerprint, "a function of the method's arguments");
-    return (locker) => {
-      const settings = onceSettings(locker, checked, method.label);
-      return (instance, args) => {
-        const hash =
-          fingerprint && hashFingerprint(`The fingerprint in ${method.where}`, fingerprint.apply(instance, args));
-        const handler = (): unknown => method.original.apply(instance, args);
-        const key = checkKey(method.key(instance, args));
-        return runOnce(locker, key, settings, new ResultCodec(key, hash), handler);
-      };
+  return wrapMethod('@Once', key, plan, options);
+}
+
+function plan({ where, template, options, label, original, key: makeKey }: WrappedMethod): CallPlan {
+  if (Array.isArray(template)) throw invalid(`The key in ${where}`, template, 'one string, or a function');
+  const checked = checkOnceOptions(where, options);
+  const { fingerprint } = checked;
+  if (fingerprint !== undefined && typeof fingerprint !== 'function')
+    throw invalid(`fingerprint in ${where}`, fingerprint, "a function of the method's arguments");
+  const fill = typeof template === 'string' ? keyAndPartsMaker(template) : undefined;
+  return (locker) => {
+    const once = planOnce(locker, checked, label);
+    return async (instance, args) => {
+      const result = await once({
+        ...(fill?.(args) ?? { key: makeKey(instance, args) }),
+        fingerprint: fingerprint && hashFingerprint(`The fingerprint in ${where}`, fingerprint.apply(instance, args)),
+        handler: () => original.apply(instance, args),
+      });
+      return result instanceof Emitted ? from(result.values) : result;
     };
-  });
+  };
 }

@@ -1,18 +1,25 @@
+import { execFileSync } from 'node:child_process';
 import { Readable } from 'node:stream';
 import { runInNewContext } from 'node:vm';
 import { afterEach, expect, jest, test } from '@jest/globals';
+import { Binary, Decimal128, Long, ObjectId, UUID } from 'bson';
+import { Decimal } from 'decimal.js';
 import fc from 'fast-check';
 import { of } from 'rxjs';
-import { decodeResult, encodeResult } from '../../../lib/core/once/stored-result.js';
+import ts from 'typescript';
+import { checkClasses } from '../../../lib/core/once/result-classes.js';
+import { ResultCodec } from '../../../lib/core/once/stored-result.js';
 
 afterEach(() => void jest.useRealTimers());
 
-function replay(value: unknown): any {
-  const { stored, error } = encodeResult('key', value, undefined);
+const codec = (classes: unknown[] = []) => new ResultCodec('key', undefined, checkClasses('classes', classes));
+
+function replay(value: unknown, classes: unknown[] = []): any {
+  const { stored, error } = codec(classes).encode(value, 1);
   if (error) throw error;
   // A server may keep it as UTF-8 text that allows no NUL.
   expect(Buffer.from(stored).toString().replaceAll('\0', '')).toBe(stored);
-  return decodeResult('key', stored, undefined);
+  return codec(classes).decode(stored);
 }
 
 test('any plain data comes back equal', () => {
@@ -30,6 +37,9 @@ test.each<[string, unknown]>([
   ['numbers that JSON lacks', [NaN, Infinity, -Infinity, -0, 0, 2n ** 80n]],
   ['NUL and lone surrogates', { '\0': '\ud800 \udc00' }],
   ['a buffer', { pdf: Buffer.from([0, 255, 1]) }],
+  ['other binary values', [Uint8Array.of(1, 2, 3).subarray(1), Float64Array.of(0.1), BigInt64Array.of(-1n)]],
+  ['an ArrayBuffer and a view', [Uint8Array.of(1, 2).buffer, new DataView(Uint8Array.of(3, 4).buffer)]],
+  ['20,000 integers', Array.from({ length: 20_000 }, (_, index) => index)],
   ['a pattern', /a+/gi],
   ['a string just within the limit', 'x'.repeat(262_000)],
   ['properties named like those of every object', { constructor: 1, toJSON: 2, toString: 3 }],
@@ -61,11 +71,10 @@ class Receipt {
 }
 class Rows extends Array {}
 class Deadline extends Date {}
-const nested = (depth: number): unknown => (depth === 0 ? 1 : [nested(depth - 1)]);
 
 test.each<[unknown, string]>(
   [
-    [new Receipt(), 'result is an instance of Receipt'],
+    [new Receipt(), 'result is an instance of Receipt, which is not in the option classes'],
     [{ order: { lines: [new Receipt()] } }, 'result.order.lines.0 is an instance of Receipt'],
     [new Map([[1, new Receipt()]]), 'an instance of Receipt'],
     [{ pay() {} }, 'result.pay is a function'],
@@ -76,30 +85,31 @@ test.each<[unknown, string]>(
     [(function* () {})(), 'an instance of'],
     [{ later: Promise.resolve() }, 'an instance of Promise'],
     [new Error('no'), 'an instance of Error'],
-    [new Uint8Array(1), 'an instance of Uint8Array'],
+    [Object.assign(new Uint8Array(1), { name: 'a' }), 'a Uint8Array with properties of its own'],
+    [Object.assign(Array(1), { total: 1 }), 'holes or named properties'],
     [new Rows(), 'an instance of Rows'],
     [new Deadline(), 'an instance of Deadline'],
     [Object.create({ inherited: 1 }), 'an instance of another object'],
     [Object.assign([1], { total: 1 }), 'holes or named properties'],
     [Array(3), 'holes or named properties'],
     [Object.assign(new Date(), { zone: 'UTC' }), 'a Date with properties of its own'],
-    [nested(201), 'nested over 200 deep'],
     ['é'.repeat(140_000), 'more than 256 kB'],
     [Array(2 ** 31), 'more than 256 kB'],
     [Buffer.alloc(300_000), 'more than 256 kB'],
   ].map(([value, why]) => [why, value] as any),
 )('a result is not flattened: %s', (why, value) => {
-  const { stored, error } = encodeResult('key', value, undefined);
+  const { stored, error } = codec().encode(value, 1);
   expect(error).toMatchObject({ code: 'RESULT_NOT_STORED', message: expect.stringContaining(why as string) });
   expect(error!.result).toBe(value);
   expect(stored.length).toBeLessThan(400);
-  expect(() => decodeResult('key', stored, undefined)).toThrow(error!.message);
+  expect(() => codec().decode(stored)).toThrow(error!.message);
 });
 
 test('the stored text is the documented one', () => {
-  const text = '{"version":1,"value":[[2,[[1,2],[3,4]]],[0,"id"],[8,"7"],[0,"at"],[3,"1970-01-01T00:00:00.000Z"]]}';
-  expect(encodeResult('key', { id: 7n, at: new Date(0) }, undefined).stored).toBe(text);
-  expect(decodeResult('key', text, undefined)).toEqual({ id: 7n, at: new Date(0) });
+  const text =
+    '{"version":1,"token":1,"value":[[2,[[1,2],[3,4]]],[0,"id"],[8,"7"],[0,"at"],[3,"1970-01-01T00:00:00.000Z"]]}';
+  expect(codec().encode({ id: 7n, at: new Date(0) }, 1).stored).toBe(text);
+  expect(codec().decode(text)).toEqual({ id: 7n, at: new Date(0) });
 });
 
 test('a property named __proto__ stays a property', () => {
@@ -111,7 +121,7 @@ test('a property named __proto__ stays a property', () => {
 test('stored text cannot name a class to construct, or set a prototype through a key that is no string', () => {
   const constructed = jest.fn();
   Object.assign(globalThis, { Constructed: constructed });
-  const read = (value: unknown): any => decodeResult('key', JSON.stringify({ version: 1, value }), undefined);
+  const read = (value: unknown): any => codec().decode(JSON.stringify({ version: 1, value }));
   expect(() => read([['Constructed', 1]])).toThrow("can't be read");
   expect(() => read([[7, { name: 'Constructed', message: 1 }]])).toThrow("can't be read");
   expect(constructed).not.toHaveBeenCalled();
@@ -127,6 +137,129 @@ test('stored text cannot name a class to construct, or set a prototype through a
 test.each(['', 'null', 'done', '{"version":2,"value":[[0,1]]}', '{"version":1}', '{"version":1,"value":[[1,[9]]]}'])(
   'the unreadable text %p counts as done, and the error names the remedy',
   (stored) => {
-    expect(() => decodeResult('key', stored, undefined)).toThrow(/counts as done.*forget\(\)/);
+    expect(() => codec().decode(stored)).toThrow(/counts as done.*forget\(\)/);
   },
 );
+
+test('the limit is 262,144 bytes of JSON, to the byte', () => {
+  const padded = (value: unknown, size: number) => [
+    value,
+    'x'.repeat(size - Buffer.byteLength(JSON.stringify([value, '']))),
+  ];
+  fc.assert(
+    fc.property(fc.json({ stringUnit: 'binary' }), (json) => {
+      const value = [JSON.parse(json), new Date(0)];
+      expect(codec().encode(padded(value, 262_144), 1).error).toBeUndefined();
+      expect(codec().encode(padded(value, 262_145), 1).why).toContain('more than 256 kB as JSON');
+    }),
+    { seed: 26, numRuns: 60 },
+  );
+});
+
+test('huge values are refused in a process with little memory, and are never converted', () => {
+  const program = `
+    import { ResultCodec } from './dist/esm/core/once/stored-result.js';
+    const long = 'x'.repeat(2e8);
+    const values = [new Uint8Array(2e7), new ArrayBuffer(2e8), long, new Map([[long, 1]]), Array(1e6).fill('x'.repeat(1e5))];
+    values.push({ ['-'.repeat(1e7)]: 1 }, 1n << 100_000_000n);
+    const { String: convert } = globalThis;
+    globalThis.String = (value) => (typeof value === 'bigint' ? process.exit(1) : convert(value));
+    for (const value of values) console.log(new ResultCodec('key').encode(value, 1).why);`;
+  const output = execFileSync(process.execPath, ['--max-old-space-size=64', '--input-type=module', '-e', program]);
+  expect(String(output).match(/more than 256 kB/g)).toHaveLength(7);
+});
+
+test('a chain of relations may be of any length', () => {
+  let chain: unknown = 'end';
+  for (let link = 0; link < 20_000; link++) chain = { next: chain };
+  let [copy, links] = [replay(chain), 0];
+  for (; copy.next; copy = copy.next) links++;
+  expect([copy, links]).toEqual(['end', 20_000]);
+});
+
+test('value types come back as working instances', () => {
+  const Precise = Decimal.clone({ precision: 40 });
+  const [id, uuid] = [new ObjectId(), new UUID()];
+  const result = {
+    price: new Decimal('0.1'),
+    id,
+    uuid,
+    big: Long.fromString('9007199254740993'),
+    exact: new Decimal128('1.10'),
+  };
+  const copy = replay(result, [Decimal, ObjectId, UUID, Long, Decimal128, Date, Buffer]);
+  expect(copy.price.plus('0.2').toString()).toBe('0.3');
+  expect([copy.id.equals(id), copy.id.getTimestamp(), copy.uuid.equals(uuid)]).toEqual([true, id.getTimestamp(), true]);
+  expect(copy).toStrictEqual(result);
+  expect(replay(new Precise(1), [Precise]).div(3).precision()).toBe(40);
+  expect(() => replay(new Precise(1), [Decimal])).toThrow(/an instance of (another )?Decimal/);
+  expect(() => replay(uuid, [Binary])).toThrow('an instance of UUID, which is not in the option classes');
+});
+
+test('reading an instance runs no constructor or setter, and a hidden property stays hidden', () => {
+  const ran = jest.fn();
+  class User {
+    constructor() {
+      ran();
+      Object.defineProperties(this, { password: { value: 'secret' }, name: { value: 'Ada', enumerable: true } });
+    }
+
+    set name(_: string) {
+      ran();
+    }
+  }
+  const copy = replay(new User(), [User]);
+  expect([copy instanceof User, copy.password, JSON.stringify(copy)]).toEqual([true, 'secret', '{"name":"Ada"}']);
+  expect(ran).toHaveBeenCalledTimes(1);
+});
+
+test('a reader that does not list a stored class is told to, and is not told to run the work again', () => {
+  const { stored } = codec([Receipt]).encode([new Receipt()], 1);
+  expect(() => codec().decode(stored)).toThrow(/counts as done.*instance of 'Receipt'.*option classes\.$/);
+});
+
+const PRIVATE = 'class Money { #cents = 5; cents() { return this.#cents; } }';
+const compiled = (source: string) =>
+  runInNewContext(`${ts.transpile(source, { target: ts.ScriptTarget.ES2021 })}; Money`);
+
+test.each<[string, unknown]>([
+  ['#private members', [runInNewContext(`(${PRIVATE})`)]],
+  ['#private members', [runInNewContext(`(class Euros extends (${PRIVATE}) {})`)]],
+  ['#private members', [compiled(PRIVATE)]],
+  ['#private members', [URL]],
+  [
+    'a WeakMap',
+    [runInNewContext('const cents = new WeakMap(); (class Money { constructor() { cents.set(this, 5); } })')],
+  ],
+  ['a built-in class', [Deadline]],
+  ['a built-in class', [class Declined extends Error {}]],
+  ['two classes named Receipt', [Receipt, runInNewContext('(class Receipt {})')]],
+  ['a circular import', [undefined]],
+  ['an array of classes', Receipt],
+])('a class that could not be restored is refused before any work: %s', (why, classes) => {
+  expect(() => checkClasses('classes', classes)).toThrow(why);
+});
+
+test('a # in a string, or in a static member, is no private state', () => {
+  const Theme = runInNewContext("(class Theme { static #made = 0; color = '#fff'; id = Theme.#made++; })");
+  expect({ ...replay(new Theme(), [Theme]) }).toEqual({ color: '#fff', id: 0 });
+});
+
+test('an instance with state outside its properties is not flattened', () => {
+  const cents = new WeakMap();
+  class Money {
+    constructor() {
+      cents.set(this, 5);
+    }
+
+    toJSON() {
+      return { cents: cents.get(this) };
+    }
+  }
+  const refusal = (value: unknown) => codec([Money, Receipt]).encode(value, 1).why;
+  expect(refusal(new Money())).toContain('state outside its properties');
+  expect(refusal(new Proxy(new Receipt(), {}))).toContain('state outside its properties');
+  expect(refusal(Object.defineProperty(new Receipt(), 'total', { get: () => 1 }))).toContain('a getter or setter');
+  expect(refusal(Object.defineProperty(new Receipt(), Symbol('id'), { value: 1 }))).toContain('a symbol as a key');
+  expect(refusal(Object.assign(new Receipt(), { pay: () => 1 }))).toContain('result.pay is a function');
+});
