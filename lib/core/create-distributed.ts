@@ -8,7 +8,7 @@ import type { SnowflakeService } from './snowflake/snowflake.service.js';
 import type { Strategy } from './strategy.js';
 
 /** The options of `createDistributed`: those of the Nest module, and a logger. */
-export interface CreateDistributedOptions extends DistributedOptions {
+export interface CreateDistributedOptions extends Omit<DistributedOptions, 'transactions'> {
   strategy: Strategy;
   /** By default warnings and errors go to the console, and other messages nowhere. */
   logger?: DistributedLogger;

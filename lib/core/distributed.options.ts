@@ -1,12 +1,12 @@
 import { InvalidOptionsError } from './errors.js';
 import { checkLockOptions, DEFAULT_OPTIONS, type CheckedOptions, type LockDefaults } from './lock/lock.options.js';
-import { duration, invalid, oneOf, optionsOf, show, text, type Duration } from './option-checks.js';
+import { duration, flag, invalid, oneOf, optionsOf, show, text, type Duration } from './option-checks.js';
 import { snowflakeSettings, type SnowflakeOptions, type SnowflakeSettings } from './snowflake/snowflake.options.js';
 import type { Strategy } from './strategy.js';
 
 /** The options of `DistributedModule.forRoot`. */
 export interface DistributedOptions {
-  /** Where locks and worker slots live. `memory()` if omitted, which is refused under `NODE_ENV=production`. */
+  /** Where locks and worker slots live. `memory()` if omitted, which is allowed only in development and tests. */
   strategy?: Strategy;
   /** More strategies by name, which a lock chooses with `{ strategy: 'name' }`. */
   strategies?: Record<string, Strategy>;
@@ -22,6 +22,8 @@ export interface DistributedOptions {
   connectTimeout?: Duration;
   /** How long `app.close()` lets holders finish. `'10s'` by default. */
   shutdownTimeout?: Duration;
+  /** `false` keeps the module from watching the transactions of the ORMs that it finds. */
+  transactions?: boolean;
 }
 
 /** @internal */
@@ -34,6 +36,7 @@ export interface DistributedSettings {
   readonly connect: 'await' | 'background';
   readonly connectTimeout: number;
   readonly shutdownTimeout: number;
+  readonly transactions: boolean;
 }
 
 /** @internal */
@@ -46,6 +49,7 @@ export const OPTION_NAMES = [
   'connect',
   'connectTimeout',
   'shutdownTimeout',
+  'transactions',
 ] as const;
 
 /** @internal */
@@ -69,6 +73,7 @@ export function distributedSettings(value: unknown, implicitStrategy?: () => Str
     connect: oneOf('connect', connect, ['await', 'background']),
     connectTimeout: duration('connectTimeout', connectTimeout, 100),
     shutdownTimeout: duration('shutdownTimeout', shutdownTimeout, 0),
+    transactions: flag('transactions', options.transactions ?? true),
   };
 }
 

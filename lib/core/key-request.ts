@@ -17,7 +17,7 @@ export async function changeKey<T>(
   if (locker.state === 'closed') throw new ShuttingDownError('The application has closed.');
   const nested = locker.current() !== undefined;
   try {
-    return await strategy.ask(key, send);
+    return await strategy.ask('holder', key, send);
   } catch (cause) {
     if (!(cause instanceof BackendUnavailableError)) throw cause;
     throw new BackendUnavailableError(
@@ -41,7 +41,7 @@ export async function askAsHolder(
   let failure: BackendUnavailableError | undefined;
   for (let failures = 1; keyLock.isHeld(performance.now()); failures++) {
     try {
-      if (await strategy.ask(request.key, () => send(ticket))) return true;
+      if (await strategy.ask('holder', request.key, () => send(ticket))) return true;
       keyLock.lost();
     } catch (error) {
       if (!(error instanceof BackendUnavailableError) || performance.now() >= deadline) throw error;

@@ -35,7 +35,13 @@ export async function takeLease(locker: Locker, name: unknown, options: unknown)
   const where = "lease's options";
   const { ttl: lasts, ...rest } = optionsOf(where, options, ['ttl', 'wait', 'signal', 'strategy']);
   const ttl = duration(`ttl in ${where}`, lasts, 1);
-  const usual = locker.settings({ wait: 0, ...checkLockOptions(where, rest), reentrant: false, maxHold: Infinity });
+  const usual = locker.settings({
+    wait: 0,
+    ...checkLockOptions(where, rest),
+    reentrant: false,
+    maxHold: Infinity,
+    transaction: false,
+  });
   const { strategy } = usual;
   strategy.require('lease');
   // If this process dies before its grant has become the lease, the key is taken for no longer than the lease would last.
@@ -52,7 +58,7 @@ export async function takeLease(locker: Locker, name: unknown, options: unknown)
       if (attempt === ATTEMPTS) lock.assertHeld();
     } catch (cause) {
       if (!(cause instanceof BackendUnavailableError)) throw cause;
-      strategy.ask(key, (backend) => backend.changeLease!(key, fencingToken, 0)).catch(() => {});
+      strategy.ask('release', key, (backend) => backend.changeLease!(key, fencingToken, 0)).catch(() => {});
       throw new BackendUnavailableError(
         `The lease on ${quote(key)} was not confirmed, so you don't have it. If the server made it, the key may stay taken ` +
           `for ${ttl} ms, unless you revoke it. ${cause.message}`,

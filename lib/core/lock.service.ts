@@ -14,8 +14,18 @@ import { checkKey, type LockKey } from './lock/keys.js';
 import type { Lock } from './lock/lock.js';
 import { ALL_OPTIONS, checkLockOptions, type LockOptions } from './lock/lock.options.js';
 import type { Locker } from './lock/locker.js';
+import { whenAwaited } from './lock/nesting.js';
 
 const ACQUIRE_OPTIONS = ALL_OPTIONS.filter((name) => name !== 'onBusy');
+
+/** Makes a call that takes a lock. It is not async, since a suspended function would add a quarter to a held lock's memory. */
+function call<T>(work: () => Promise<T>): Promise<T> {
+  try {
+    return whenAwaited(work);
+  } catch (error) {
+    return Promise.reject(error);
+  }
+}
 
 /** Takes locks without a decorator, and tells a handler about the lock that it runs under. */
 export class LockService {
@@ -39,28 +49,29 @@ export class LockService {
     options: LockOptions<'throw' | 'skip'>,
   ): Promise<Awaited<T> | undefined>;
   withLock(key: LockKey, handler: (lock: Lock) => unknown, options?: unknown): Promise<unknown> {
-    // Not async: a suspended function would add a quarter to the memory of each held lock.
-    try {
+    return call(() => {
       if (typeof handler !== 'function') throw invalid("withLock's second argument", handler, 'the function to run');
       return this.locker.run(key, this.locker.settings(checkLockOptions("withLock's options", options)), handler);
-    } catch (error) {
-      return Promise.reject(error);
-    }
+    });
   }
 
   /** Takes a lock that is renewed until you release it. Nothing re-enters it, and `current()` doesn't see it. */
-  async acquire(key: LockKey, options?: Omit<LockOptions, 'onBusy'>): Promise<Lock> {
-    const settings = this.locker.settings(checkLockOptions("acquire's options", options, ACQUIRE_OPTIONS));
-    return (await this.locker.run(key, settings)) as Lock;
+  acquire(key: LockKey, options?: Omit<LockOptions, 'onBusy'>): Promise<Lock> {
+    return call(() => {
+      const settings = this.locker.settings(checkLockOptions("acquire's options", options, ACQUIRE_OPTIONS));
+      return this.locker.run(key, settings) as Promise<Lock>;
+    });
   }
 
   /** Like `acquire`, but `null` when the lock is taken. It tries once, unless given a `wait`. An outage is still an error. */
-  async tryAcquire(key: LockKey, options?: Omit<LockOptions, 'onBusy'>): Promise<Lock | null> {
-    const settings = this.locker.settings({
-      wait: 0,
-      ...checkLockOptions("tryAcquire's options", options, ACQUIRE_OPTIONS),
+  tryAcquire(key: LockKey, options?: Omit<LockOptions, 'onBusy'>): Promise<Lock | null> {
+    return call(async () => {
+      const settings = this.locker.settings({
+        wait: 0,
+        ...checkLockOptions("tryAcquire's options", options, ACQUIRE_OPTIONS),
+      });
+      return ((await this.locker.run(key, { ...settings, skip: true })) as Lock | undefined) ?? null;
     });
-    return ((await this.locker.run(key, { ...settings, skip: true })) as Lock | undefined) ?? null;
   }
 
   /**
@@ -128,6 +139,6 @@ export class LockService {
   async inspect(key: string, options?: Pick<LockOptions, 'strategy'>): Promise<LockState> {
     const { strategy } = this.locker.settings(checkLockOptions("inspect's options", options, ['strategy']));
     if (this.locker.state === 'closed') throw new ShuttingDownError('The application has closed.');
-    return await strategy.ask(checkKey(key), (backend) => backend.inspect(key));
+    return await strategy.ask('new', checkKey(key), (backend) => backend.inspect(key));
   }
 }

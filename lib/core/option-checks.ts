@@ -5,6 +5,8 @@ import { InvalidOptionsError } from './errors.js';
 /** Milliseconds, or a string with a unit such as `'500ms'`, `'30s'` or `'2 min'`. */
 export type Duration = number | string;
 
+const DAY = ms('1d');
+
 /** Renders a value for a message: on one line, cut short, and without anything that may hold a password. */
 export function show(value: unknown): string {
   if (typeof value === 'string' && /:\/\/|@/.test(value)) return 'an address (not shown)';
@@ -36,6 +38,22 @@ export function optionsOf<K extends string>(name: string, value: unknown, known:
 
 /** Reads a duration of at least `min`, as whole milliseconds. Only an `endless` one may be `Infinity`. */
 export function duration(name: string, value: unknown, min: number, endless = false): number {
+  const millis = anyDuration(name, value, min);
+  // Timers fire at once above 2^31 ms.
+  if (millis > 24 * DAY && !(endless && millis === Infinity)) {
+    throw invalid(name, value, `at most 24 days${endless ? ', or Infinity' : ''}`);
+  }
+  return millis;
+}
+
+/** Reads how long a server keeps something, which needs no timer of ours. */
+export function longDuration(name: string, value: unknown): number {
+  const millis = anyDuration(name, value, 1);
+  if (millis > 400 * DAY) throw invalid(name, value, 'at most 400 days');
+  return millis;
+}
+
+function anyDuration(name: string, value: unknown, min: number): number {
   const written = typeof value === 'string' ? value.trim() : '';
   const millis = /^infinity$/i.test(written) ? Infinity : written ? ms(written as ms.StringValue) : value;
   if (typeof millis !== 'number' || !(millis >= 0)) {
@@ -45,10 +63,6 @@ export function duration(name: string, value: unknown, min: number, endless = fa
     const hint =
       millis > 0 && Number(value) === millis ? ` (a bare number is milliseconds: for seconds write '${millis}s')` : '';
     throw invalid(name, value, `at least ${min} ms${hint}`);
-  }
-  // Timers fire at once above 2^31 ms.
-  if (millis > ms('24d') && !(endless && millis === Infinity)) {
-    throw invalid(name, value, `at most 24 days${endless ? ', or Infinity' : ''}`);
   }
   return Math.ceil(millis);
 }

@@ -1,24 +1,27 @@
-import { BackgroundConnection } from './server/background-connection.js';
-import { connectOnce } from './server/connect-once.js';
-import { PendingBackend } from './server/pending-backend.js';
 import { distributedSettings, type DistributedSettings } from './distributed.options.js';
-import { Alarms } from './server/alarms.js';
-import { ConnectedStrategy } from './server/connected-strategy.js';
 import { DEFAULT_TTL } from './lock/lock.options.js';
 import { Locker } from './lock/locker.js';
 import { safeLogger, type DistributedLogger } from './logger.js';
+import { Alarms } from './server/alarms.js';
+import { ConnectedStrategy } from './server/connected-strategy.js';
+import { BackgroundConnection, connectOnce } from './server/connecting.js';
+import { PendingBackend } from './server/pending-backend.js';
 import { prepareIds, type Ids, type PreparedIds } from './snowflake/start-ids.js';
-import type { Backend, Strategy } from './strategy.js';
+import type { Strategy } from './strategy.js';
 
 /** All that one application has running: its connections, its locks and its ids. */
 export class Runtime {
+  #connect = async (): Promise<void> => {};
   #background: BackgroundConnection[] = [];
+  /** How much of `shutdownTimeout` has gone into waiting for holders. */
+  #waited = 0;
   #closing: Promise<void> | undefined;
 
   constructor(
     readonly locker: Locker,
     readonly ids: Ids,
     private readonly shutdownTimeout: number,
+    readonly settings: Pick<DistributedSettings, 'transactions'> = { transactions: true },
   ) {}
 
   /** If it fails, nothing is left open. */
@@ -33,55 +36,84 @@ export class Runtime {
     const strategies = new Map<string, ConnectedStrategy>();
     for (const [name, definition] of settings.strategies)
       strategies.set(name, new ConnectedStrategy(name, definition, new PendingBackend(), alarms, logger));
-    const locker = new Locker(strategies, settings.lock, alarms);
+    const locker = new Locker(strategies, settings.lock, alarms, settings.namespace);
     locker.settings({}); // Refuses defaults that the strategy can't serve.
     const ids = prepareIds(settings.snowflake, { logger, connectTimeout: settings.connectTimeout });
-    const runtime = new Runtime(locker, ids, settings.shutdownTimeout);
-    try {
-      await runtime.#connect(settings, ids, logger);
-    } catch (error) {
-      await runtime.close();
-      throw error;
-    }
+    const runtime = new Runtime(locker, ids, settings.shutdownTimeout, settings);
+    runtime.#connect = () => runtime.#connectAll(settings, ids, logger);
+    await runtime.#open();
     return runtime;
   }
 
-  close(): Promise<void> {
-    return (this.#closing ??= this.#close());
+  /** The first step of a shutdown, while all else still works. `since` is the `performance.now()` at the end of the boot. */
+  async letHoldersFinish(since: number): Promise<void> {
+    const began = performance.now();
+    if (!this.#closing) await this.locker.letHoldersFinish(since, this.shutdownTimeout - this.#waited);
+    this.#waited += performance.now() - began;
   }
 
-  async #connect(settings: DistributedSettings, ids: PreparedIds, logger: Required<DistributedLogger>): Promise<void> {
+  close(timeout = this.shutdownTimeout - this.#waited): Promise<void> {
+    return (this.#closing ??= this.#close(timeout));
+  }
+
+  /** Connects again if it has been closed, for a second attempt at a boot that failed. */
+  async reopen(): Promise<void> {
+    const closing = this.#closing;
+    await closing;
+    if (!closing || this.#closing !== closing) return;
+    this.#closing = undefined;
+    this.#waited = 0;
+    this.locker.alarms.restart();
+    this.locker.state = 'open';
+    for (const strategy of this.locker.strategies.values()) strategy.reopen();
+    await this.#open();
+  }
+
+  async #open(): Promise<void> {
+    try {
+      await this.#connect();
+    } catch (error) {
+      await this.close();
+      throw error;
+    }
+  }
+
+  async #connectAll(
+    settings: DistributedSettings,
+    ids: PreparedIds,
+    logger: Required<DistributedLogger>,
+  ): Promise<void> {
     const { namespace, lock, snowflake, connectTimeout } = settings;
-    const { strategies } = this.locker;
+    const strategies = [...this.locker.strategies.values()];
+    for (const strategy of strategies) strategy.backend = new PendingBackend();
     const contextOf = ({ name }: ConnectedStrategy) => ({
       namespace,
       ttl: lock.ttl ?? DEFAULT_TTL,
       logger,
       ...(name === 'default' && snowflake.enabled && { idLease: snowflake.lease }),
     });
+    const reserveIds = async (strategy: ConnectedStrategy): Promise<void> =>
+      strategy.name === 'default' ? ids.reserve(strategy.backend) : undefined;
     if (settings.connect === 'background') {
-      this.#background = [...strategies.values()].map((strategy) => {
-        const prepare = async (backend: Backend): Promise<void> =>
-          strategy.name === 'default' ? ids.reserve(backend) : undefined;
-        const pending = strategy.backend as PendingBackend;
-        return new BackgroundConnection(strategy, pending, contextOf(strategy), connectTimeout, prepare);
-      });
+      this.#background = strategies.map(
+        (strategy) =>
+          new BackgroundConnection(strategy, contextOf(strategy), connectTimeout, () => reserveIds(strategy)),
+      );
       return;
     }
     // All settle first, so that those which connect are closed if another fails.
     const outcomes = await Promise.allSettled(
-      [...strategies.values()].map(async (strategy) => {
-        strategy.backend = await connectOnce(strategy.definition, contextOf(strategy), connectTimeout);
-      }),
+      strategies.map((strategy) => connectOnce(strategy, contextOf(strategy), connectTimeout)),
     );
     for (const outcome of outcomes) if (outcome.status === 'rejected') throw outcome.reason;
-    await ids.reserve(strategies.get('default')!.backend);
+    await Promise.all(strategies.map(reserveIds));
   }
 
   /** Ids stop after locks, since the holders that are finishing may need some. */
-  async #close(): Promise<void> {
-    await this.locker.close(this.shutdownTimeout);
+  async #close(timeout: number): Promise<void> {
+    await this.locker.close(timeout);
     await Promise.all([...this.#background.map((connection) => connection.stop()), this.ids.stop()]);
+    this.locker.alarms.stop();
     await Promise.all([...this.locker.strategies.values()].map((strategy) => strategy.close()));
   }
 }

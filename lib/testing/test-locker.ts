@@ -10,17 +10,14 @@ import { TestBackend } from './test-backend.js';
 /** The real locker, on a `TestBackend` for each strategy that a lock names. */
 export class TestLocker extends Locker {
   readonly #strategies: Map<string, ConnectedStrategy>;
-  readonly #alarms: Alarms;
   readonly #backends: TestBackend[] = [];
   readonly #busy = new Set<string>();
   #available = true;
 
   constructor(defaults: CheckedOptions) {
     const strategies = new Map<string, ConnectedStrategy>();
-    const alarms = new Alarms();
-    super(strategies, defaults, alarms);
+    super(strategies, defaults, new Alarms());
     this.#strategies = strategies;
-    this.#alarms = alarms;
     this.#addStrategy('default');
   }
 
@@ -51,18 +48,11 @@ export class TestLocker extends Locker {
     return super.admit(keys, inVain && settings.wait < Infinity ? { ...settings, wait: 0 } : settings);
   }
 
-  /** Even a timeout of 0 takes a timer, which may be a fake one that nobody advances. */
-  override close(timeout: number): Promise<void> {
-    const closing = super.close(timeout);
-    if (timeout === 0) this.revoke();
-    return closing;
-  }
-
   #addStrategy(name: string): void {
     const backend = new TestBackend();
     for (const key of this.#busy) backend.setBusy(key, true);
     backend.setAvailable(this.#available);
     this.#backends.push(backend);
-    this.#strategies.set(name, new ConnectedStrategy(name, memory(), backend, this.#alarms, new Logger('Distributed')));
+    this.#strategies.set(name, new ConnectedStrategy(name, memory(), backend, this.alarms, new Logger('Distributed')));
   }
 }

@@ -4,7 +4,8 @@ import { JointRequest } from './joint-request.js';
 import { KeyLock, type KeyLockListener, type KeyLockRegistry } from './key-lock.js';
 import { quote } from './keys.js';
 import { LockEntry } from './lock-entry.js';
-import { CallLock, entryHeldBy } from './lock.js';
+import { entryHeldBy, type LockKeeper } from './lock-keeper.js';
+import { CallLock } from './lock.js';
 import type { LockSettings } from './lock.options.js';
 import { totalSuspension } from '../server/suspension.js';
 import type { Wait } from './wait.js';
@@ -20,11 +21,16 @@ export class Acquisition {
   #jointRequests = 0;
   #keeping: { done: boolean } | undefined;
 
+  readonly #settings: LockSettings;
+  /** The transaction that keeps this call's keys. */
+  readonly #keeper: LockKeeper | undefined;
+
   constructor(
-    private readonly settings: LockSettings,
     private readonly wait: Wait,
     private readonly registry: KeyLockRegistry,
   ) {
+    this.#settings = wait.settings;
+    this.#keeper = wait.settings.transaction ? wait.keeper : undefined;
     this.#order = wait.keys.length === 1 ? wait.keys : wait.keys.toSorted();
   }
 
@@ -33,24 +39,25 @@ export class Acquisition {
    * handler must start before anything is awaited.
    */
   advance(inHandler: boolean, tracer: CallTracer | undefined): CallLock | undefined {
-    const { settings, wait } = this;
+    const { wait } = this;
+    const settings = this.#settings;
     const entries = this.#entries;
     const now = performance.now();
-    totalSuspension(now); // One that is noticed only after a request would be counted against its lease.
+    totalSuspension(now); // One that is noticed only after a request would be counted against its ttl.
     for (;;) {
       wait.throwIfOver();
       const stuck = entries.findIndex(({ keyLock, hasTurn }) => !keyLock.isHeld(now) || !hasTurn);
-      if (stuck >= 0 && entries[stuck]!.keyLock.state !== 'lost') return undefined;
+      if (stuck >= 0 && !entries[stuck]!.keyLock.over) return undefined;
       if (stuck >= 0) this.#retreat(stuck, now);
       else if (entries.length === this.#order.length) break;
       else if (!this.#joint) this.#askForNext(now);
       else if (!this.#readJointRequest(this.#joint, now)) return undefined;
     }
     if (settings.holdAtLeast > 0 && !this.#kept(now)) return undefined;
-    for (const { keyLock, outer } of entries) if (!outer && !keyLock.isFresh(now)) return undefined;
+    for (const { keyLock } of entries) if (!keyLock.begun && !keyLock.isFresh(now)) return undefined;
 
     for (const { keyLock, outer } of entries)
-      if (!outer) keyLock.begin(now, wait.startedAt, settings.maxHold, inHandler);
+      if (!keyLock.begun) keyLock.begin(now, settings.maxHold, inHandler || outer !== undefined);
     // An array that grew by `push` keeps room for 16 more, and its copy has none.
     return new CallLock(wait, settings, entries.splice(0), wait.frame, tracer);
   }
@@ -66,8 +73,9 @@ export class Acquisition {
     const left = order.length - next;
     const together =
       left > 1 &&
+      !this.#keeper &&
       this.#jointRequests < JOINT_REQUESTS &&
-      this.settings.strategy.requests.room >= left &&
+      this.#settings.strategy.scheduler.room('under way') >= left &&
       !order.slice(next).some((key) => this.#heldByCaller(key));
     if (!together) return this.#ask(order[next]!, now);
     this.#jointRequests++;
@@ -99,35 +107,46 @@ export class Acquisition {
     const { wait } = this;
     wait.asking(key, now);
     const outer = this.#heldByCaller(key);
-    if (!outer) return void this.#entries.push(new LockEntry(this.#request(key, wait.queues, wait)));
-
-    const [held, wanted] = [outer.keyLock.request.kind, this.settings.kind];
+    const [held, wanted] = [outer?.keyLock.request.kind ?? 'exclusive', this.#settings.kind];
     if (held !== 'exclusive' && held !== wanted) {
       throw new InvalidOptionsError(
-        `This call holds ${quote(key)} as a ${held} lock, so asking for it as ${wanted} would wait for itself. ` +
+        `This call, or its transaction, holds ${quote(key)} as a ${held} lock, so asking for it as ${wanted} would wait for itself. ` +
           'Take the exclusive lock on the outside.',
       );
     }
-    const entry = new LockEntry(outer.keyLock, outer, () => wait.changed());
+    const keyLock = outer?.keyLock ?? this.#request(key, wait.queues, wait);
+    const entry = new LockEntry(keyLock, this.#keptBy(this.#keeper, keyLock, outer), outer && (() => wait.changed()));
     this.#entries.push(entry);
     if (!entry.hasTurn) wait.busy();
   }
 
+  /** Has a transaction and its heirs keep the key, unless it is held inside them already. It returns the entry to enter. */
+  #keptBy(keeper: LockKeeper | undefined, keyLock: KeyLock, outer: LockEntry | undefined): LockEntry | undefined {
+    if (!keeper || entryHeldBy(this.wait.frame, this.#settings, keyLock.request.key, keeper)) return outer;
+    return keeper.keep(keyLock, this.#keptBy(keeper.heir, keyLock, outer));
+  }
+
   #request(key: string, queue: boolean, listener: KeyLockListener): KeyLock {
-    const { strategy, kind, limit, ttl } = this.settings;
-    const urgent = this.wait.nested || this.#entries.length > 0;
-    return new KeyLock(strategy, { key, kind, limit, ttl, queue }, listener, this.registry, urgent);
+    const { strategy, kind, limit, ttl, sender } = this.#settings;
+    return new KeyLock(
+      strategy,
+      { key, kind, limit, ttl, queue },
+      this.wait.startedAt,
+      listener,
+      this.registry,
+      sender,
+    );
   }
 
   #heldByCaller(key: string): LockEntry | undefined {
-    return this.settings.reentrant ? entryHeldBy(this.wait.frame, this.settings.strategy, key) : undefined;
+    return entryHeldBy(this.wait.frame, this.#settings, key);
   }
 
   /** A key lapsed before the handler began. Those after it go too, or they would be held out of order. */
   #retreat(index: number, now: number): void {
-    const { keyLock, outer } = this.#entries[index]!;
+    const { keyLock } = this.#entries[index]!;
     // The caller's work relies on that very grant, and a new one would hide the gap.
-    if (outer) throw new LockLostError(keyLock.loss!, this.wait);
+    if (keyLock.begun) throw new LockLostError(keyLock.loss!, this.wait);
     this.#giveBackFrom(index);
     this.#keeping = undefined;
     this.wait.retrying(now);
@@ -136,7 +155,11 @@ export class Acquisition {
   #giveBackFrom(index: number): void {
     this.#joint?.giveBack();
     this.#joint = undefined;
-    for (const entry of this.#entries.splice(index)) void entry.end(false);
+    for (const entry of this.#entries.splice(index)) {
+      // A transaction keeps only what has been handed to a handler.
+      if (entry.keyLock.listener === this.wait) void entry.keyLock.release(false);
+      void entry.end(false);
+    }
   }
 
   /** `holdAtLeast` is stored before the handler begins, so that it outlasts a crash. */
@@ -145,7 +168,7 @@ export class Acquisition {
     const keeping = { done: false };
     this.#keeping = keeping;
     this.wait.asking(this.#order[0]!, now);
-    Promise.all(this.#entries.map(({ keyLock }) => keyLock.keep(this.settings.holdAtLeast))).then(
+    Promise.all(this.#entries.map(({ keyLock }) => keyLock.keep(this.#settings.holdAtLeast))).then(
       () => {
         keeping.done = true;
         this.wait.changed();

@@ -1,16 +1,72 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 
-/** One link of the async call chain: a locked handler, or the request at the chain's start. */
+/** One link of the async call chain: a locked handler, a transaction, or the request or event at the chain's start. */
 export interface Frame {
   readonly outer: Frame | undefined;
   /** Once true it stays true, and the frame means nothing to work that outlives it. */
   readonly over: boolean;
+  /** On a transaction: a `LockKeeper`. */
+  readonly keeper?: Keeper;
+  /** On an event, which nobody could send again. Its outermost lock waits for as long as it takes. */
+  readonly patient?: boolean;
   /** On a request: a signal that aborts when its caller hangs up. */
   hangUp?(): AbortSignal;
   /** On a request: whether a hang-up may end the wait of such a call at this moment. */
-  mayCancel?(call: { readonly wait: number }): boolean;
+  mayCancel?(call: { readonly wait: number; readonly label?: string; readonly cancelOnHangUp?: boolean }): boolean;
   /** On a request: it has been granted a lock. */
   granted?(): void;
+}
+
+/** What the call chain needs to know of a `LockKeeper`. */
+export interface Keeper {
+  readonly ending: Milestone;
+  /** Runs `work` in the async context from before the keeper began. */
+  runOutside<T>(work: () => T): T;
+}
+
+/** Something that happens once, and that calls may be waiting for. */
+export class Milestone {
+  passed = false;
+  #listeners: Set<() => void> | undefined;
+
+  pass(): void {
+    this.passed = true;
+    this.#listeners?.forEach((listener) => listener());
+    this.#listeners = undefined;
+  }
+
+  /** Returns a function that takes the listener off again. */
+  listen(listener: () => void): () => void {
+    (this.#listeners ??= new Set()).add(listener);
+    return () => this.#listeners?.delete(listener);
+  }
+}
+
+/** Work that a handler has started, and that nothing awaits so far. Until something does, it is outside the handler's locks. */
+export class Branch implements Frame {
+  readonly awaited = new Milestone();
+  settled = false;
+
+  constructor(private caller: Frame | undefined) {}
+
+  get outer(): Frame | undefined {
+    return (this.caller = live(this.caller));
+  }
+
+  get over(): boolean {
+    return this.awaited.passed || this.settled;
+  }
+}
+
+/** The start of a chain of its own. It still has the async context of the transaction that it `left`, if there was one. */
+export class Task implements Frame {
+  readonly outer = undefined;
+  readonly over = false;
+
+  constructor(
+    readonly patient: boolean,
+    readonly left: Keeper | undefined,
+  ) {}
 }
 
 // One store serves all applications, since each further one slows every promise. A frame knows whose it is.
@@ -22,11 +78,23 @@ export function live(frame: Frame | undefined): Frame | undefined {
   return frame;
 }
 
+/** As `live`, but it goes no further than the frames that await this work. */
+export function awaiting(frame: Frame | undefined): Frame | undefined {
+  frame = live(frame);
+  return frame instanceof Branch ? undefined : frame;
+}
+
+/** The nearest frame, from `frame` outwards, that passes `test`. */
+export function nearest(frame: Frame | undefined, test: (frame: Frame) => unknown): Frame | undefined {
+  for (frame = live(frame); frame && !test(frame);) frame = live(frame.outer);
+  return frame;
+}
+
 export function currentFrame(): Frame | undefined {
   return live(chain.getStore());
 }
 
-export function within<T>(frame: Frame, work: () => T): T {
+export function within<T>(frame: Frame | undefined, work: () => T): T {
   return chain.run(frame, work);
 }
 
@@ -35,5 +103,24 @@ export function within<T>(frame: Frame, work: () => T): T {
  * whichever call created them, and a listener must not re-enter that call's lock.
  */
 export function detached<T>(work: () => T): T {
-  return chain.run(undefined, work);
+  const left = outermostKeeper();
+  return chain.run(left && new Task(false, left), work);
+}
+
+/** Runs `work` as an event: it re-enters no lock, and its outermost one waits for as long as it takes. */
+export function asEvent<T>(work: () => T): T {
+  return chain.run(new Task(true, outermostKeeper()), work);
+}
+
+/** Gives `work` the wait of an event, and leaves it inside its caller's locks. */
+export function patiently<T>(work: () => T): T {
+  const frame = currentFrame();
+  return frame?.patient ? work() : chain.run({ outer: frame, over: false, patient: true }, work);
+}
+
+function outermostKeeper(): Keeper | undefined {
+  let keeper: Keeper | undefined;
+  for (let frame = currentFrame(); frame; frame = live(frame.outer))
+    keeper = frame.keeper ?? (frame instanceof Task ? frame.left : undefined) ?? keeper;
+  return keeper;
 }

@@ -8,11 +8,13 @@ import { detached } from './call-chain.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import { quote } from './keys.js';
 import { channels, type LockEvent } from './lock.events.js';
+import type { RequestSender } from './lock.options.js';
+import { PendingBackend } from '../server/pending-backend.js';
 import { Release } from './release.js';
 import { suspensionSince, totalSuspension } from '../server/suspension.js';
 
 /** Covers a server clock that runs up to 2% fast, and a timer that fires a little late. */
-const margin = (lease: number): number => lease * 0.02 + 50;
+const margin = (ttl: number): number => ttl * 0.02 + 50;
 
 /** Hears about a key's lock until its handler begins. */
 export interface KeyLockListener {
@@ -54,36 +56,37 @@ export class KeyLock implements TicketObserver, Alarm {
   loss: string | undefined;
   /** Called on a loss. Only locks whose `signal` was read are here. */
   watchers: Set<() => void> | undefined;
+  /** Whether a handler or a transaction has it, rather than a caller of `acquire`. */
+  inHandler = false;
 
   #ticket: Ticket | undefined;
-  /** Its permit from the throttle, until the server's first answer. */
+  /** Its permit from the scheduler, until the server's first answer. */
   #permit = -1;
   #registration: QueueItem<KeyLock> | undefined;
   #release: Release | undefined;
-  #lease = 0;
-  #leaseEnd = -Infinity;
+  #ttl = 0;
+  #expiry = -Infinity;
   #holdEnd = Infinity;
   #suspended = 0;
   #kept = false;
-  #waited = 0;
   #begunAt = 0;
-  #inHandler = false;
   /** The async context of its caller. A timer or a socket has that of whichever call happened to create it. */
   #context: AsyncResource | undefined;
 
-  /** An `urgent` request is one whose caller holds other keys while it waits. */
   constructor(
     readonly strategy: ConnectedStrategy,
     readonly request: LockRequest,
+    /** When its call was made. */
+    readonly askedAt: number,
     public listener: KeyLockListener | undefined,
     private readonly registry: KeyLockRegistry,
-    urgent: boolean,
+    private readonly sender: RequestSender | undefined,
   ) {
     this.#registration = registry.join(this);
     // A request that tries once would find the key taken by this process's own last call.
     const release = request.queue ? undefined : strategy.releasesUnderWay.get(request.key);
-    if (release) void release.then(() => this.#submit(urgent, true));
-    else this.#submit(urgent, false);
+    if (release) void release.then(() => this.#submit(true));
+    else this.#submit(false);
   }
 
   /** There is one from the grant on. */
@@ -91,12 +94,21 @@ export class KeyLock implements TicketObserver, Alarm {
     return this.#ticket!;
   }
 
+  /** Whether it has been handed to its user. */
+  get begun(): boolean {
+    return this.listener === undefined;
+  }
+
+  get over(): boolean {
+    return this.state === 'lost' || this.state === 'released';
+  }
+
   /** Reads the clock, so the answer is right even straight after a pause, before any timer has run. */
   isHeld(now: number): boolean {
     if (this.state !== 'held') return false;
     if (this.#suspended !== totalSuspension(now)) this.#countSuspension(now);
     if (now >= this.#holdEnd) this.#lose('It was held for longer than maxHold.');
-    else if (now < this.#leaseEnd) return true;
+    else if (now < this.#expiry) return true;
     // Asking afresh would find the key kept by this very call. Nobody relies on the grant yet, so a renewal can settle it.
     else if (this.#kept && this.listener) {
       this.state = 'waiting';
@@ -105,18 +117,17 @@ export class KeyLock implements TicketObserver, Alarm {
     return false;
   }
 
-  /** Whether half of the lease is still ahead. If not, a renewal is already due. */
+  /** Whether half of the ttl is still ahead. If not, a renewal is already due. */
   isFresh(now: number): boolean {
-    return this.state === 'held' && this.#leaseEnd - now >= this.#lease / 2;
+    return this.state === 'held' && this.#expiry - now >= this.#ttl / 2;
   }
 
   /** The lock is handed to its user. From here on a loss is reported, instead of queueing again. */
-  begin(now: number, askedAt: number, maxHold: number, inHandler: boolean): void {
+  begin(now: number, maxHold: number, inHandler: boolean): void {
     this.listener = undefined;
     this.#context = new AsyncResource('DistributedLock');
-    this.#waited = now - askedAt;
     this.#begunAt = now;
-    this.#inHandler = inHandler;
+    this.inHandler = inHandler;
     this.#holdEnd = now + maxHold;
     if (this.#holdEnd < this.dueAt) this.#watch(this.#holdEnd);
     this.#publish(channels.acquired);
@@ -124,40 +135,60 @@ export class KeyLock implements TicketObserver, Alarm {
 
   keep(ms: number): Promise<void> {
     this.#kept = true;
-    return this.ticket.keep(ms);
+    return this.strategy.ask(
+      'holder',
+      this.request.key,
+      async () => (this.over ? undefined : this.ticket.keep(ms)),
+      Infinity,
+    );
   }
 
   /** If it is to be `awaited`, it resolves when the server has confirmed, has failed to, or has taken too long. */
   release(awaited: boolean): Promise<void> | undefined {
-    if (this.#over) return undefined;
+    if (this.over) return undefined;
     this.state = 'released';
     if (!this.listener) this.#publish(channels.released);
     this.#sendRelease(awaited);
     return awaited ? this.#release?.settled : undefined;
   }
 
-  /** Ends the lock at shutdown. A running handler may still write, so its lease is left to run out. */
-  abandon(): void {
-    this.#lose('The application closed before the work was done: raise shutdownTimeout.', this.#inHandler);
+  /**
+   * Stops holding, and then makes a `lastRequest` that may itself hand the key on. That request is given the moment until which
+   * the grant stands without a renewal. The release follows it, in case it has not freed the key.
+   */
+  async releaseWith<T>(lastRequest: (expiry: number) => Promise<T>): Promise<T> {
+    this.state = 'released';
+    this.strategy.alarms.clear(this);
+    this.#publish(channels.released);
+    try {
+      return await lastRequest(this.#expiry);
+    } finally {
+      this.#sendRelease(false);
+    }
   }
 
-  held(token: number, since: number, lease: number): void {
+  /** Ends the lock at shutdown. A running handler may still write, so its grant is left to expire. */
+  abandon(): void {
+    this.#lose('The application closed before the work was done: raise shutdownTimeout.', this.inHandler);
+  }
+
+  held(token: number, since: number, ttl: number): void {
     const now = performance.now();
     this.#answered();
     // A renewal that is confirmed after the deadline comes too late: the holder may have been told already.
     this.isHeld(now);
-    if (this.#over) return this.#release?.hurry();
+    if (this.over) return this.#release?.hurry();
     if ((this.state === 'held' || this.#kept) && token !== this.token) return this.lost();
-    const first = this.#lease === 0;
+    const first = this.#ttl === 0;
     this.#countSuspension(now);
     since -= suspensionSince(since);
     this.token = token;
-    this.#lease = lease;
-    this.#leaseEnd = Math.max(this.#leaseEnd, since + lease - margin(lease));
+    this.#ttl = ttl;
+    this.#expiry = Math.max(this.#expiry, since + ttl - margin(ttl));
     // A grant that is too old to trust may still stand on the server. The renewal, which is due at once, will tell.
-    if (now < this.#leaseEnd) this.state = 'held';
+    if (now < this.#expiry) this.state = 'held';
     // Renewals fall on a grid, so that those of many locks travel together.
-    const step = lease / 30;
+    const step = ttl / 30;
     this.#watch(Math.max(Math.floor(since / step + 10) * step, now + 1));
     if (first && !this.isFresh(now)) this.listener?.asking(this.request.key, now);
     this.listener?.changed();
@@ -178,11 +209,11 @@ export class KeyLock implements TicketObserver, Alarm {
   }
 
   failed(error: BackendUnavailableError, since?: number): void {
-    if (this.#over) return;
+    if (this.over) return;
     this.#returnPermit();
     this.strategy.noteFailure(since);
     const now = performance.now();
-    if (this.#lease > 0) this.#watch(now + Math.min(this.#lease / 10, 500));
+    if (this.#ttl > 0) this.#watch(now + Math.min(this.#ttl / 10, 500));
     if (this.isFresh(now)) return;
     this.refusal = 'failed';
     this.listener?.failed(error, since);
@@ -197,31 +228,31 @@ export class KeyLock implements TicketObserver, Alarm {
 
   ring(now: number): void {
     this.isHeld(now);
-    if (this.#over) return;
+    if (this.over) return;
     // Set first: a renewal that hangs must not delay the deadline.
-    this.#watch(now + this.#lease / 3);
+    this.#watch(now + this.#ttl / 3);
     this.ticket.renew();
   }
 
-  get #over(): boolean {
-    return this.state === 'lost' || this.state === 'released';
-  }
-
-  #submit(urgent: boolean, late: boolean): void {
-    const { requests } = this.strategy;
-    if (this.#over) return;
-    if (requests.room > 0) return this.#send(late);
+  #submit(late: boolean): void {
+    const { scheduler } = this.strategy;
+    if (this.over) return;
+    if (scheduler.room('under way') > 0) return this.#send(late);
     this.listener!.heldBack();
-    requests.enqueue(this.request.key, urgent, () => this.#send(true));
+    scheduler.submit('under way', this.request.key, { send: () => this.#send(true) });
   }
 
   #send(late: boolean): void {
-    const { listener, strategy, request } = this;
-    if (this.#over || listener!.over) return;
+    const { listener, strategy, request, sender } = this;
+    if (this.over || listener!.over) return;
     if (late) listener!.asking(request.key, performance.now());
-    this.#permit = strategy.requests.take();
+    this.#permit = strategy.scheduler.take('under way');
     try {
-      this.#ticket = strategy.backend.request(request, this);
+      const { backend } = strategy;
+      this.#ticket =
+        sender && !(backend instanceof PendingBackend)
+          ? sender(backend, request, this)
+          : backend.request(request, this);
     } catch (error) {
       listener!.cancel(() => error);
     }
@@ -235,7 +266,7 @@ export class KeyLock implements TicketObserver, Alarm {
   }
 
   #returnPermit(): void {
-    if (this.#permit >= 0) this.strategy.requests.giveBack(this.#permit);
+    if (this.#permit >= 0) this.strategy.scheduler.giveBack('under way', this.#permit);
     this.#permit = -1;
   }
 
@@ -243,18 +274,18 @@ export class KeyLock implements TicketObserver, Alarm {
   #countSuspension(now: number): void {
     const missed = totalSuspension(now) - this.#suspended;
     this.#suspended += missed;
-    this.#leaseEnd -= missed;
+    this.#expiry -= missed;
     this.#holdEnd -= missed;
     if (missed > 0 && this.state === 'held') this.#watch(now + 1);
   }
 
   #watch(at: number): void {
-    this.strategy.alarms.set(this, this.state === 'held' ? Math.min(at, this.#leaseEnd, this.#holdEnd) : at);
+    this.strategy.alarms.set(this, this.state === 'held' ? Math.min(at, this.#expiry, this.#holdEnd) : at);
   }
 
   /** Tells the holder first, and only then lets the server give the key to someone else. */
-  #lose(why: string, keepLease = false): void {
-    if (this.#over) return;
+  #lose(why: string, leaveToExpire = false): void {
+    if (this.over) return;
     this.state = 'lost';
     const loss = (this.loss = `The lock ${quote(this.request.key)} was lost. ${why}`);
     this.strategy.alarms.clear(this);
@@ -266,21 +297,21 @@ export class KeyLock implements TicketObserver, Alarm {
       });
       this.#publish(channels.lost);
     }
-    if (keepLease) this.#signOff();
+    if (leaveToExpire) this.#signOff();
     else this.#sendRelease(false);
   }
 
   #sendRelease(awaited: boolean): void {
     const { strategy, request } = this;
     if (!this.#ticket) return this.#signOff();
-    const release = (this.#release = new Release(strategy, request.key, this.#ticket, this.#lease > 0, () =>
+    const release = (this.#release = new Release(strategy, request.key, this.#ticket, this.#ttl > 0, () =>
       this.#signOff(),
     ));
     strategy.alarms.clear(this);
     if (!awaited && (request.queue || this.refusal !== 'busy')) strategy.noteRelease(request.key, release.settled);
   }
 
-  /** A request that gave up unanswered counts against the throttle until its release is through. */
+  /** A request that gave up before its answer keeps its permit until its release is through. */
   #signOff(): void {
     this.#returnPermit();
     if (this.#registration) this.registry.leave(this.#registration);
@@ -293,8 +324,8 @@ export class KeyLock implements TicketObserver, Alarm {
       key: this.request.key,
       strategy: this.strategy.name,
       fencingToken: this.token,
-      waitMs: this.#waited,
-      ...(this.#over && { holdMs: performance.now() - this.#begunAt }),
+      waitMs: this.#begunAt - this.askedAt,
+      ...(this.over && { holdMs: performance.now() - this.#begunAt }),
     };
     this.#asCaller(() => channel.publish(event));
   }

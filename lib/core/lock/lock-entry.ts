@@ -6,7 +6,7 @@ import type { KeyLock } from './key-lock.js';
  * turns, and the key is released when the last entry has ended.
  */
 export class LockEntry {
-  hasTurn = true;
+  #hasTurn = true;
   #ended = false;
   #inner: LinkedQueue<LockEntry> | undefined;
   readonly #item: QueueItem<LockEntry> | undefined;
@@ -18,13 +18,23 @@ export class LockEntry {
   ) {
     if (!outer) return;
     outer.#inner ??= new LinkedQueue();
-    this.hasTurn = outer.#inner.size === 0 || keyLock.request.kind === 'shared';
+    this.#hasTurn = outer.#inner.size === 0 || (keyLock.request.kind === 'shared' && keyLock.begun);
     this.#item = outer.#inner.join(this);
+  }
+
+  /** A transaction's entry has no call of its own, so calls enter it before its turn has come. */
+  get hasTurn(): boolean {
+    return this.#hasTurn && (this.outer?.hasTurn ?? true);
   }
 
   /** Whether its call, or one inside it, is still going. */
   get open(): boolean {
-    return !this.#ended || (this.#inner !== undefined && this.#inner.size > 0);
+    return !this.#ended || this.entered;
+  }
+
+  /** Whether a call inside it is still going. */
+  get entered(): boolean {
+    return this.#inner !== undefined && this.#inner.size > 0;
   }
 
   /** Call once. If that frees the key, it returns the release, unless that isn't to be `awaited`. */
@@ -39,9 +49,9 @@ export class LockEntry {
     const siblings = this.outer.#inner!;
     siblings.leave(this.#item!);
     const next = siblings.first;
-    if (next && !next.hasTurn) {
-      next.hasTurn = true;
-      next.onTurn?.();
+    if (next && !next.#hasTurn) {
+      next.#hasTurn = true;
+      for (let entry: LockEntry | undefined = next; entry; entry = entry.#inner?.first) entry.onTurn?.();
     }
     return this.outer.#closeIfDone(awaited);
   }

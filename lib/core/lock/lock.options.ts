@@ -1,13 +1,13 @@
 import { InvalidOptionsError } from '../errors.js';
 import { duration, flag, integer, invalid, oneOf, optionsOf, show, text, type Duration } from '../option-checks.js';
-import type { LockRequest } from '../strategy.js';
+import type { Backend, LockRequest, Ticket, TicketObserver } from '../strategy.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
 
 /** The options that the module can set for every lock. */
 export interface LockDefaults {
-  /** The lease, which the watchdog renews: how long a dead holder blocks the key. At least 500 ms; `'30s'` by default. */
+  /** How long a dead holder blocks the key. The watchdog renews a live one's lock. At least 500 ms; `'30s'` by default. */
   ttl?: Duration;
-  /** How long to queue. `0` tries once and `Infinity` never gives up; `'10s'` by default. */
+  /** How long to queue. `0` tries once and `Infinity` never gives up; `'10s'` by default, but no limit for an event. */
   wait?: Duration;
   /** Gives the lock up after this long, which counts as a loss. No limit by default. */
   maxHold?: Duration;
@@ -15,7 +15,7 @@ export interface LockDefaults {
   reentrant?: boolean;
   /** `'throw'` rejects at once while the server has been out of reach for over a second. `'wait'` by default. */
   onOutage?: 'wait' | 'throw';
-  /** `false` goes on waiting after the HTTP caller has left. */
+  /** Whether an HTTP caller who leaves ends the wait. By default that ends only the wait of the route's own decorator. */
   cancelOnHangUp?: boolean;
   /** `false` settles the call once its release is sent, which saves a round trip. */
   awaitRelease?: boolean;
@@ -35,6 +35,8 @@ export interface LockOptions<Busy extends 'throw' | 'skip' = 'throw'> extends Lo
   limit?: number;
   /** One of the module's `strategies`, instead of its `strategy`. */
   strategy?: string;
+  /** `false` releases the lock when its handler ends, even inside a transaction. */
+  transaction?: boolean;
 }
 
 export const DEFAULT_TTL = 30_000;
@@ -58,6 +60,7 @@ const READERS = {
   shared: flag,
   limit: (name: string, value: unknown) => integer(name, value, 1, 10_000),
   strategy: text,
+  transaction: flag,
 };
 
 type OptionName = keyof typeof READERS;
@@ -94,6 +97,9 @@ export function checkLockOptions(where: string, value: unknown = {}, known = ALL
   return options;
 }
 
+/** Asks for a lock in place of `Backend.request`, for a layer that has the server do more in the same step. */
+export type RequestSender = (backend: Backend, request: LockRequest, observer: TicketObserver) => Ticket;
+
 /** All that a call needs to know to take its lock. */
 export interface LockSettings extends Pick<LockRequest, 'kind' | 'limit' | 'ttl'> {
   readonly strategy: ConnectedStrategy;
@@ -102,9 +108,20 @@ export interface LockSettings extends Pick<LockRequest, 'kind' | 'limit' | 'ttl'
   readonly holdAtLeast: number;
   readonly reentrant: boolean;
   readonly onOutage: 'wait' | 'throw';
-  readonly cancelOnHangUp: boolean;
+  readonly cancelOnHangUp: boolean | undefined;
   readonly awaitRelease: boolean;
   readonly skip: boolean;
+  /** Whether a transaction that it is taken in keeps it. */
+  readonly transaction: boolean;
+  /** The options that the call itself gave. Only these override the wait of an event. */
+  readonly own: CheckedOptions;
+  /** For messages: the decorated method, such as `Orders.place`. */
+  readonly method?: string;
+  /** Whether this is a later step of a call that has had its turn in the scheduler. */
+  readonly underWay?: boolean;
+  /** It takes no place in the queue, and is skipped if the key is taken. Its `wait` is only for an outage or an overload. */
+  readonly triesOnce?: boolean;
+  readonly sender?: RequestSender;
   /** Names the call in telemetry without any of its arguments, as a decorator's template does. */
   readonly label?: string;
   /** The reading of `performance.now()` from which `wait` counts, if the call began before its lock was asked for. */
@@ -136,17 +153,19 @@ export function lockSettings(
     holdAtLeast: options.holdAtLeast ?? 0,
     reentrant: options.reentrant ?? defaults.reentrant ?? true,
     onOutage: options.onOutage ?? defaults.onOutage ?? 'wait',
-    cancelOnHangUp: options.cancelOnHangUp ?? defaults.cancelOnHangUp ?? true,
+    cancelOnHangUp: options.cancelOnHangUp ?? defaults.cancelOnHangUp,
     awaitRelease: options.awaitRelease ?? defaults.awaitRelease ?? true,
     skip,
+    transaction: options.transaction !== false && kindOf(options) !== 'limited',
+    own: options,
     signal: options.signal,
   };
   const { name, maxTtl = Infinity } = strategy.definition;
   if (settings.kind !== 'exclusive') strategy.require(settings.kind === 'shared' ? 'shared' : 'limit');
   if (settings.holdAtLeast > 0) strategy.require('holdAtLeast');
-  for (const lease of ['ttl', 'holdAtLeast'] as const) {
-    if (settings[lease] > maxTtl)
-      throw invalid(lease, settings[lease], `at most the ${name} strategy's maxTtl of ${maxTtl} ms`);
+  for (const option of ['ttl', 'holdAtLeast'] as const) {
+    if (settings[option] > maxTtl)
+      throw invalid(option, settings[option], `at most the ${name} strategy's maxTtl of ${maxTtl} ms`);
   }
   return settings;
 }

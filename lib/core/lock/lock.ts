@@ -1,6 +1,6 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 import { InvalidLockKeyError, LockLostError } from '../errors.js';
-import { live, type Frame } from './call-chain.js';
+import { live, Milestone, type Frame } from './call-chain.js';
 import { quote } from './keys.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import type { CallTracer } from './call-tracing.js';
@@ -16,7 +16,7 @@ export interface Lock {
   readonly fencingToken: number;
   /** Aborts, with a `LockLostError`, when the lock is lost. */
   readonly signal: AbortSignal;
-  /** Checks the lease against the clock on every read. Once false, it stays false. */
+  /** Checks its expiry against the clock on every read. Once false, it stays false. */
   readonly held: boolean;
   /** The token of any of its keys. */
   fencingTokenOf(key: string): number;
@@ -43,6 +43,7 @@ export class CallLock implements Lock, Frame {
   readonly #tracer: CallTracer | undefined;
   readonly #entries: readonly LockEntry[];
   #running = true;
+  #handlerEnd: Milestone | undefined;
   #ended = false;
   #ending: Promise<unknown> | undefined;
   #loss: string | undefined;
@@ -130,6 +131,24 @@ export class CallLock implements Lock, Frame {
     return !this.#running && !this.#entries.some((entry) => entry.open);
   }
 
+  /** Made on first use, since few calls wait for it. */
+  get handlerEnd(): Milestone {
+    this.#handlerEnd ??= new Milestone();
+    if (!this.#running) this.#handlerEnd.pass();
+    return this.#handlerEnd;
+  }
+
+  /** Whether a call has re-entered one of its keys, and is still going. */
+  get hasNestedCalls(): boolean {
+    return this.#entries.some((entry) => entry.entered);
+  }
+
+  /** Whether its end would free `key`, since no call around it or inside it has that key too. */
+  isSoleHolder(key: string): boolean {
+    const entry = this.#entryOf(key)!;
+    return this.held && !entry.outer && !entry.entered;
+  }
+
   /** Whether its handler is still going, on one of `strategies`. */
   runsOn(strategies: ReadonlyMap<string, ConnectedStrategy>): boolean {
     const { strategy } = this.#settings;
@@ -150,6 +169,7 @@ export class CallLock implements Lock, Frame {
   /** The handler has settled. */
   finish(): Promise<unknown> | undefined {
     this.#running = false;
+    this.#handlerEnd?.pass();
     this.#outer = live(this.#outer);
     return this.#end();
   }
@@ -172,13 +192,4 @@ export class CallLock implements Lock, Frame {
   #entryOf(key: string): LockEntry | undefined {
     return this.#entries.find(({ keyLock }) => keyLock.request.key === key);
   }
-}
-
-/** The entry by which a call made in `frame` would re-enter `key`. @internal */
-export function entryHeldBy(frame: Frame | undefined, strategy: ConnectedStrategy, key: string): LockEntry | undefined {
-  for (; frame; frame = frame.outer) {
-    const entry = frame instanceof CallLock ? frame.openEntry(strategy, key) : undefined;
-    if (entry) return entry;
-  }
-  return undefined;
 }

@@ -1,45 +1,55 @@
 import { LockLostError, ShuttingDownError } from '../errors.js';
 import { LinkedQueue } from '../linked-queue.js';
-import { Acquisition } from './acquisition.js';
 import type { Alarms } from '../server/alarms.js';
-import { currentFrame, within, type Frame } from './call-chain.js';
-import { callChannel, type CallTracer, type TracedCall } from './call-tracing.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
+import { Acquisition } from './acquisition.js';
+import { currentFrame, nearest, within, type Frame } from './call-chain.js';
+import { callChannel, type CallTracer, type TracedCall } from './call-tracing.js';
 import type { KeyLock, KeyLockRegistry } from './key-lock.js';
-import { checkKeys } from './keys.js';
+import { checkKeys, quote } from './keys.js';
 import { holdWhileConsumed } from './lazy-results/lazy-result.js';
-import { CallLock, entryHeldBy } from './lock.js';
+import { entryHeldBy, LockKeeper } from './lock-keeper.js';
+import { CallLock } from './lock.js';
 import { lockSettings, type CheckedOptions, type LockSettings } from './lock.options.js';
-import { MAX_WAITERS, tooManyWaiters } from './overload.js';
-import { Wait } from './wait.js';
+import { mayBePostponed, postponedUntil, transactionLeft, unattended } from './nesting.js';
+import { RELEASE_TIMEOUT } from './release.js';
+import { MAX_WAITERS, tooManyWaiters, Wait } from './wait.js';
 
 type Handler = (lock: CallLock) => unknown;
+
+/** How often a shutdown looks whether the calls that it waits for have ended. */
+const SHUTDOWN_POLL = 10;
 
 const shuttingDown = (): Error =>
   new ShuttingDownError('The application is closing and takes no more locks. Try another instance.');
 
 /** A query builder runs only once it is resolved, so that too has to happen within the lock's frame. */
-const start = (handler: Handler, lock: CallLock): Promise<unknown> =>
-  within(lock, () => Promise.resolve(handler(lock)));
+const start = (handler: Handler, lock: CallLock, tracer: CallTracer | undefined): Promise<unknown> =>
+  tracer ? tracer.within(() => start(handler, lock, undefined)) : within(lock, () => Promise.resolve(handler(lock)));
 
 /** Runs one application's locked calls, from the queue to the release, and sees them out at shutdown. */
 export class Locker {
   state: 'open' | 'draining' | 'closed' = 'open';
   readonly #waits = new LinkedQueue<Wait>();
   readonly #keyLocks = new LinkedQueue<KeyLock>();
-  #onIdle: (() => void) | undefined;
   readonly #registry: KeyLockRegistry = {
     join: (keyLock) => this.#keyLocks.join(keyLock),
     leave: (item) => {
       this.#keyLocks.leave(item);
-      if (this.#keyLocks.size === 0) this.#onIdle?.();
+      if (this.#keyLocks.size === 0) this.#wakeShutdown?.();
     },
   };
+  #wakeShutdown: (() => void) | undefined;
+  /** How many events and calls that nobody awaits are waiting or running. */
+  #unattended = 0;
+  /** The methods that have been reported for leaving a nested call behind. */
+  readonly #reported = new Set<string>();
 
   constructor(
     readonly strategies: ReadonlyMap<string, ConnectedStrategy>,
     private readonly defaults: CheckedOptions,
-    private readonly alarms: Alarms,
+    readonly alarms: Alarms,
+    readonly namespace?: string,
   ) {
     alarms.onResume = () => this.#keyLocks.toArray().forEach((keyLock) => keyLock.isHeld(performance.now()));
   }
@@ -55,77 +65,26 @@ export class Locker {
   }
 
   /** Whether a call for `key` that is made here would re-enter it. */
-  holds(key: string, { strategy }: LockSettings): boolean {
-    return entryHeldBy(currentFrame(), strategy, key) !== undefined;
+  holds(key: string, settings: LockSettings): boolean {
+    return entryHeldBy(currentFrame(), settings, key) !== undefined;
   }
 
   /** Runs `handler` under the lock or, without one, resolves to the lock. A skipped call resolves to `undefined`. */
   run(key: unknown, settings: LockSettings, handler?: Handler): Promise<unknown> {
-    return callChannel.hasSubscribers ? this.#runTraced(key, settings, handler) : this.#run(key, settings, handler);
-  }
-
-  /** Rejects the waiters, and gives the holders `timeout` ms to finish. Their handlers may still take further locks. */
-  async close(timeout: number): Promise<void> {
-    this.state = 'draining';
-    this.#rejectWaiters();
-    await this.#idle(timeout);
-    this.state = 'closed';
-    this.#rejectWaiters();
-    for (const keyLock of this.#keyLocks.toArray()) keyLock.abandon();
-    await this.#idle(Infinity); // Only releases are left, and each has its own time limit.
-    this.alarms.stop();
-  }
-
-  async #run(key: unknown, settings: LockSettings, handler?: Handler, tracer?: CallTracer): Promise<unknown> {
-    const wait = this.admit(checkKeys(key), settings);
-    let lock: CallLock | undefined;
-    const acquisition = new Acquisition(settings, wait, this.#registry);
     try {
-      while (!(lock = acquisition.advance(handler !== undefined, tracer))) await wait.news();
+      const keys = checkKeys(key);
+      if (callChannel.hasSubscribers) return this.#runTraced(keys, settings, handler);
+      if (!currentFrame()) return this.#schedule(keys, settings, handler);
+      return this.begin(keys, settings, () => this.#schedule(keys, settings, handler));
     } catch (error) {
-      acquisition.giveUp();
-      if (settings.skip && wait.timedOut) return undefined;
-      throw error;
-    } finally {
-      wait.end();
+      return Promise.reject(error);
     }
-    wait.frame?.granted?.();
-    tracer?.granted();
-    if (!handler) return lock;
-
-    let outcome: { result: unknown } | { cause: unknown };
-    try {
-      const result = await (tracer ? tracer.within(start.bind(undefined, handler, lock)) : start(handler, lock));
-      const lazy = holdWhileConsumed(result, lock, settings);
-      if (lazy) return lazy;
-      outcome = { result };
-    } catch (cause) {
-      outcome = { cause };
-    }
-    await lock.finish();
-    if (lock.loss !== undefined) {
-      const message = `${lock.loss} The work may have happened: check before repeating it.`;
-      throw new LockLostError(message, { ...outcome, ...lock.call });
-    }
-    if ('cause' in outcome) throw outcome.cause;
-    return outcome.result;
   }
 
-  async #runTraced(key: unknown, settings: LockSettings, handler?: Handler): Promise<unknown> {
-    const { label, kind, strategy } = settings;
-    const keys = checkKeys(key);
-    const call: TracedCall = { keys, label, kind, strategy: strategy.name, system: strategy.definition.name };
-    callChannel.publish(call);
-    const { tracer } = call;
-    let ran = false;
-    try {
-      const result = await this.#run(keys, settings, handler && ((lock) => ((ran = true), handler(lock))), tracer);
-      tracer?.settled(ran || result ? 'ok' : 'skipped');
-      return result;
-    } catch (error) {
-      tracer?.settled({ error });
-      throw error;
-    }
+  /** Begins a `call` for `keys`: at once, unless it would run beside a handler or a transaction that doesn't await it. */
+  begin<T>(keys: readonly string[], settings: LockSettings, call: () => Promise<T>): Promise<T> {
+    const frame = currentFrame();
+    return mayBePostponed(frame) ? this.#postpone(keys, settings, frame, call) : this.#count(frame, call);
   }
 
   /** Lets a call wait. Until `end()` it counts against the limit on waiters, and a shutdown cancels it. */
@@ -135,25 +94,157 @@ export class Locker {
     if (!this.#serves(frame)) throw shuttingDown();
     const full = this.#waits.size >= MAX_WAITERS;
     // The waiters may well be waiting for this call's caller, so it still gets whatever it needn't wait for.
-    if (full && !nested) throw tooManyWaiters({ keys, nested });
+    if (full && !nested && !LockKeeper.of(frame)?.holds) throw tooManyWaiters({ keys, nested });
     return new Wait(keys, nested, settings, frame, full, this.#waits);
   }
 
-  #serves(frame: Frame | undefined): boolean {
-    return (
-      this.state === 'open' || (this.state === 'draining' && frame !== undefined && this.current(frame) !== undefined)
+  /**
+   * Waits up to `timeout` ms for the calls that are under way now, and for events, while it goes on serving new calls. A lock
+   * that was acquired before `since` is held for the application's whole life, so it is not waited for.
+   */
+  letHoldersFinish(since: number, timeout: number): Promise<void> {
+    const now = performance.now();
+    const isAtWork = ({ askedAt, begun, inHandler, refusal }: KeyLock): boolean =>
+      askedAt <= now && (begun ? inHandler || askedAt >= since : !refusal);
+    return this.#until(() => this.#unattended === 0 && !this.#keyLocks.toArray().some(isAtWork), timeout);
+  }
+
+  /** Rejects the waiters, and gives the holders and events `timeout` ms to finish. Handlers may still take further locks. */
+  async close(timeout: number): Promise<void> {
+    this.state = 'draining';
+    this.#rejectWaiters();
+    await this.#until(() => this.#unattended === 0 && this.#keyLocks.size === 0, timeout);
+    this.state = 'closed';
+    this.#rejectWaiters();
+    for (const keyLock of this.#keyLocks.toArray()) keyLock.abandon();
+    await this.#until(() => this.#keyLocks.size === 0, RELEASE_TIMEOUT);
+  }
+
+  async #postpone<T>(
+    keys: readonly string[],
+    settings: LockSettings,
+    frame: Frame | undefined,
+    call: () => Promise<T>,
+  ) {
+    const left = transactionLeft(frame);
+    const wait = this.admit(keys, settings);
+    this.#unattended++;
+    try {
+      // An `await` reaches our promise one microtask after the call, so this lets it.
+      await undefined;
+      await undefined;
+      const wanted = settings.reentrant ? keys : [];
+      for (let until; !wait.over && (until = postponedUntil(frame, settings.strategy, wanted));)
+        await wait.newsOr(until);
+      wait.throwIfOver();
+    } finally {
+      wait.end();
+      this.#unattended--;
+    }
+    const proceed = (): Promise<T> => within(frame, () => this.#count(frame, call));
+    return left()?.runOutside(proceed) ?? proceed();
+  }
+
+  #count<T>(frame: Frame | undefined, call: () => Promise<T>): Promise<T> {
+    if (!unattended(frame)) return call();
+    const running = call();
+    this.#unattended++;
+    return running.finally(() => --this.#unattended === 0 && this.#wakeShutdown?.());
+  }
+
+  /** While the server has too much to answer, a new call is nothing but its `Wait`. */
+  #schedule(keys: readonly string[], settings: LockSettings, handler?: Handler, tracer?: CallTracer): Promise<unknown> {
+    const wait = this.admit(keys, settings);
+    const { scheduler } = settings.strategy;
+    const isNew = !wait.nested && !settings.underWay && !LockKeeper.of(wait.frame)?.holds;
+    if (!isNew || scheduler.room('new') > 0) return this.#run(wait, handler, tracer);
+    return wait.holdBack().then(this.#run.bind(this, wait, handler, tracer));
+  }
+
+  async #run(wait: Wait, handler: Handler | undefined, tracer: CallTracer | undefined): Promise<unknown> {
+    const { settings, frame, keeper } = wait;
+    let lock: CallLock | undefined;
+    const acquisition = new Acquisition(wait, this.#registry);
+    try {
+      wait.givePermitBack();
+      while (!(lock = acquisition.advance(handler !== undefined, tracer))) await wait.news();
+    } catch (error) {
+      acquisition.giveUp();
+      if (settings.skip && wait.timedOut) return undefined;
+      throw error;
+    } finally {
+      wait.end();
+    }
+    if (frame) nearest(frame, (each) => each.granted)?.granted!();
+    tracer?.granted();
+    if (!handler) return lock;
+
+    let outcome: { result: unknown } | { cause: unknown };
+    try {
+      const result = await (keeper?.ending.passed
+        ? keeper.runOutside(start.bind(undefined, handler, lock, tracer))
+        : start(handler, lock, tracer));
+      const lazy = holdWhileConsumed(result, lock, settings);
+      if (lazy) return lazy;
+      outcome = { result };
+    } catch (cause) {
+      outcome = { cause };
+    }
+    if (lock.hasNestedCalls && 'result' in outcome) this.#reportStray(lock, settings, handler);
+    await lock.finish();
+    if (lock.loss !== undefined) {
+      keeper?.noteLoss(lock.loss, lock.keys);
+      const message = `${lock.loss} The work may have happened: check before repeating it.`;
+      throw new LockLostError(message, { ...outcome, ...lock.call });
+    }
+    if ('cause' in outcome) throw outcome.cause;
+    return outcome.result;
+  }
+
+  async #runTraced(keys: readonly string[], settings: LockSettings, handler?: Handler): Promise<unknown> {
+    const { label, kind, strategy } = settings;
+    const call: TracedCall = { keys, label, kind, strategy: strategy.name, system: strategy.definition.name };
+    callChannel.publish(call);
+    const { tracer } = call;
+    let ran = false;
+    const noted: Handler | undefined = handler && ((lock) => ((ran = true), handler(lock)));
+    try {
+      const result = await this.begin(keys, settings, () => this.#schedule(keys, settings, noted, tracer));
+      tracer?.settled(ran || result ? 'ok' : 'skipped');
+      return result;
+    } catch (error) {
+      tracer?.settled({ error });
+      throw error;
+    }
+  }
+
+  /** An async helper awaits its own calls, so they re-enter, even if the handler doesn't await the helper. */
+  #reportStray({ keys }: CallLock, { method, label, strategy }: LockSettings, handler: Handler): void {
+    const name = method ?? label ?? String(handler);
+    if (this.#reported.has(name)) return;
+    this.#reported.add(name);
+    strategy.logger.warn(
+      `${method ?? 'A handler'} has ended while a nested call on its lock ${quote(keys[0])} was still running, so the two ` +
+        'ran side by side. Await that work, or start it with locks.detach(() => ...), which makes it queue.',
     );
+  }
+
+  #serves(frame: Frame | undefined): boolean {
+    if (this.state !== 'draining') return this.state === 'open';
+    return frame !== undefined && Boolean(this.current(frame) ?? unattended(frame) ?? LockKeeper.of(frame)?.holds);
   }
 
   #rejectWaiters(): void {
     for (const wait of this.#waits.toArray()) if (!this.#serves(wait.frame)) wait.cancel(shuttingDown);
   }
 
-  async #idle(timeout: number): Promise<void> {
-    if (this.#keyLocks.size === 0) return;
-    await new Promise<void>((resolve) => {
-      this.#onIdle = resolve;
-      this.alarms.after(timeout, resolve);
-    });
+  async #until(done: () => boolean, timeout: number): Promise<void> {
+    const deadline = performance.now() + timeout;
+    for (let left = timeout; !done() && left > 0; left = deadline - performance.now()) {
+      await new Promise<void>((resolve) => {
+        const alarm = this.alarms.after(Math.min(left, SHUTDOWN_POLL), resolve);
+        this.#wakeShutdown = () => resolve(this.alarms.clear(alarm));
+      });
+    }
   }
 }

@@ -1,13 +1,14 @@
 import { backOff } from '../server/back-off.js';
+import type { Job } from '../server/scheduler.js';
 import type { Ticket } from '../strategy.js';
 import type { Alarm } from '../server/alarms.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
 
 /** How long anyone waits for a release to be confirmed. After that it goes on in the background. */
-const PATIENCE = 1000;
+export const RELEASE_TIMEOUT = 1000;
 
 /** Gives a ticket back, and repeats that until the server confirms it or the application has closed. */
-export class Release implements Alarm {
+export class Release implements Alarm, Job {
   dueAt = 0;
   heapIndex = -1;
   /** Resolves when the server has confirmed, has failed to, or has taken too long. */
@@ -25,7 +26,7 @@ export class Release implements Alarm {
     private readonly onSettled: () => void,
   ) {
     this.settled = new Promise((resolve) => (this.#resolve = resolve));
-    strategy.alarms.set(this, performance.now() + PATIENCE);
+    strategy.alarms.set(this, performance.now() + RELEASE_TIMEOUT);
     this.#submit();
   }
 
@@ -41,30 +42,28 @@ export class Release implements Alarm {
     else this.#submit();
   }
 
-  #submit(): void {
-    const { releases } = this.strategy;
-    this.#unsent = true;
-    if (releases.room > 0) this.#send();
-    else releases.enqueue(this.key, this.granted, () => this.#send());
-  }
-
-  #send(): void {
+  send(): void {
     if (!this.#unsent) return;
     this.#unsent = false;
-    const { releases, alarms } = this.strategy;
-    const permit = releases.take();
+    const { scheduler, alarms } = this.strategy;
+    const permit = scheduler.take('release');
     this.ticket.release().then(
       () => {
-        releases.giveBack(permit);
+        scheduler.giveBack('release', permit);
         alarms.clear(this);
         this.#settle();
       },
       () => {
-        releases.giveBack(permit);
+        scheduler.giveBack('release', permit);
         alarms.set(this, performance.now() + backOff(++this.#failures, 100, 1000));
         this.#settle();
       },
     );
+  }
+
+  #submit(): void {
+    this.#unsent = true;
+    this.strategy.scheduler.submit(this.granted ? 'release' : 'withdrawal', this.key, this);
   }
 
   #settle(): void {

@@ -1,15 +1,19 @@
 import { BackendUnavailableError, LockTimeoutError } from '../errors.js';
 import type { LinkedQueue, QueueItem } from '../linked-queue.js';
 import type { Alarm } from '../server/alarms.js';
-import { detached, type Frame } from './call-chain.js';
+import type { Job } from '../server/scheduler.js';
+import { Branch, detached, nearest, type Frame, type Milestone } from './call-chain.js';
 import type { KeyLockListener } from './key-lock.js';
 import { quote } from './keys.js';
 import { channels, type LockEvent } from './lock.events.js';
+import { LockKeeper } from './lock-keeper.js';
 import type { Call } from './lock.js';
 import type { LockSettings } from './lock.options.js';
-import { overloaded, tooManyWaiters } from './overload.js';
+import { unattended } from './nesting.js';
 import { paced } from './pacing.js';
 import { listenTo, stopListeningTo, type Abortable } from './shared-signals.js';
+
+export const MAX_WAITERS = 100_000;
 
 /** How long the server gets for an answer before it counts as silent. Time in which this process paused doesn't count. */
 const ANSWER_TIME = 1000;
@@ -20,7 +24,7 @@ const MAX_READING_TIME = 250;
 const LATE_RETRIES = 2;
 
 /** One call's time in the queue: its deadline, its cancelling, and whether contention or an outage is to blame. */
-export class Wait implements Call, KeyLockListener, Alarm, Abortable {
+export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
   dueAt = 0;
   heapIndex = -1;
   readonly startedAt: number;
@@ -28,9 +32,16 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
   key = '';
   /** Whether it ended because others held that key. */
   timedOut = false;
+  /** The transaction that the call was made in. */
+  readonly keeper: LockKeeper | undefined;
 
   #registration: QueueItem<Wait> | undefined;
   #deadline: number;
+  /** Whether it waits for as long as it takes, since nobody would hear that it gave up. */
+  #patient = false;
+  #stopWatchingBranch: (() => void) | undefined;
+  /** Its permit from the scheduler, between its turn and its first request. */
+  #permit = -1;
   #contended = false;
   #heldBack = false;
   #outage: BackendUnavailableError | undefined;
@@ -48,7 +59,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
   constructor(
     readonly keys: readonly string[],
     readonly nested: boolean,
-    private readonly settings: LockSettings,
+    readonly settings: LockSettings,
     /** The frame that the call was made in. */
     readonly frame: Frame | undefined,
     /** Whether the process has all the waiters that it allows, so that this call gets only what is free. */
@@ -58,6 +69,8 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
     this.startedAt = settings.askedAt ?? performance.now();
     this.#registration = waits.join(this);
     this.#deadline = this.startedAt + (full ? 0 : settings.wait);
+    this.keeper = frame && LockKeeper.of(frame);
+    if (frame && !full && settings.own.wait === undefined && settings.own.onBusy !== 'skip') this.#bePatient();
     if (settings.signal) listenTo(settings.signal, this);
   }
 
@@ -67,12 +80,40 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
 
   /** Whether it takes a place in a key's queue, rather than trying once. */
   get queues(): boolean {
-    return this.#deadline > this.startedAt;
+    return this.#deadline > this.startedAt && !this.settings.triesOnce;
   }
 
   /** Resolves at the next news, good or bad. */
   news(): Promise<void> | undefined {
     return this.#verdict ? undefined : new Promise((resolve) => (this.#wake = resolve));
+  }
+
+  /** Resolves at the next news, or when one of `milestones` is passed. */
+  async newsOr(milestones: readonly Milestone[]): Promise<void> {
+    const stops = milestones.map((milestone) => milestone.listen(() => this.changed()));
+    await this.news();
+    for (const stop of stops) stop();
+  }
+
+  /** Has a new call wait in the scheduler. It resolves when its turn has come, or when it has given up. */
+  holdBack(): Promise<void> {
+    this.key = this.keys[0]!;
+    this.#expectAnswer(performance.now());
+    this.heldBack();
+    this.settings.strategy.scheduler.submit('new', this.key, this);
+    return this.news() ?? Promise.resolve();
+  }
+
+  /** Its turn has come. The call goes on in its own async context, a microtask later, and the permit keeps its room. */
+  send(): void {
+    if (this.#verdict) return;
+    this.#permit = this.settings.strategy.scheduler.take('new');
+    this.changed();
+  }
+
+  givePermitBack(): void {
+    if (this.#permit >= 0) this.settings.strategy.scheduler.giveBack('new', this.#permit);
+    this.#permit = -1;
   }
 
   /** Errors and events are made here, in the caller's async stack and context, and not in the timer that decided on them. */
@@ -117,6 +158,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
     this.settings.strategy.alarms.clear(this);
     if (this.settings.signal) stopListeningTo(this.settings.signal, this);
     if (this.#hangUp) stopListeningTo(this.#hangUp, this);
+    this.#stopWatchingBranch?.();
     this.#verdict ??= ignore;
   }
 
@@ -132,7 +174,9 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
 
   busy(): void {
     this.#contended = true;
-    this.#heard(undefined);
+    if (!this.settings.triesOnce) return this.#heard(undefined);
+    this.timedOut ||= !this.#verdict;
+    this.cancel(ignore);
   }
 
   failed(error: BackendUnavailableError, since = performance.now()): void {
@@ -142,7 +186,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
 
   aborted(signal: AbortSignal): void {
     if (signal === this.settings.signal) return this.cancel(() => signal.reason);
-    if (this.frame?.mayCancel?.(this.settings) === false) return;
+    if (!this.#request?.mayCancel?.(this.settings)) return;
     this.cancel(() => new LockTimeoutError(`The caller hung up while waiting for the lock ${quote(this.key)}.`, this));
   }
 
@@ -157,8 +201,8 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
 
   /** When it gives up, unless there is news before then. */
   get #endsAt(): number {
-    const { onOutage, strategy } = this.settings;
-    const hasty = onOutage === 'throw' && !this.#heldBack;
+    const { onOutage, own, strategy } = this.settings;
+    const hasty = (this.#patient ? own.onOutage : onOutage) === 'throw' && !this.#heldBack;
     if (this.#askedAt === Infinity) return Math.min(this.#deadline, hasty ? this.#outageSince + ANSWER_TIME : Infinity);
     const silentAt = this.#askedAt + ANSWER_TIME + strategy.alarms.paused - this.#pausedBefore;
     return hasty ? silentAt : Math.max(this.#deadline, silentAt);
@@ -166,6 +210,20 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
 
   get #probeIsDue(): boolean {
     return this.#contended && !this.#probed;
+  }
+
+  get #request(): Frame | undefined {
+    return nearest(this.frame, (frame) => frame.hangUp);
+  }
+
+  /** A call that is awaited after all has its usual wait from then on. */
+  #bePatient(): void {
+    const cause = unattended(this.frame);
+    if (!cause && !this.#patient) return;
+    this.#patient = cause !== undefined;
+    this.#deadline = cause ? Infinity : performance.now() + this.settings.wait;
+    if (cause instanceof Branch) this.#stopWatchingBranch = cause.awaited.listen(() => this.#bePatient());
+    if (!cause && this.key !== '') this.#setAlarm(performance.now());
   }
 
   #expectAnswer(now: number): void {
@@ -206,15 +264,15 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
   }
 
   #watchCaller(): void {
-    const { frame } = this;
-    if (!this.#hangUp && !this.#verdict && this.settings.cancelOnHangUp && frame?.hangUp && !frame.over)
-      listenTo((this.#hangUp = frame.hangUp()), this);
+    if (this.#hangUp || this.#verdict || this.settings.cancelOnHangUp === false || !this.frame) return;
+    this.#hangUp = this.#request?.hangUp!();
+    if (this.#hangUp) listenTo(this.#hangUp, this);
   }
 
   #expire(): void {
     if (this.#verdict) return;
     const { strategy } = this.settings;
-    if (this.#heldBack) return this.cancel(() => overloaded(this, strategy));
+    if (this.#heldBack) return this.cancel(() => refusal(this, `${strategy.overload} Shed load, or raise wait.`));
     if (this.#outage) return this.refused(this.#outage);
     if (this.#askedAt < Infinity || !this.#contended)
       return this.cancel(() =>
@@ -235,11 +293,29 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable {
       const event: LockEvent = { key, strategy: settings.strategy.name, waitMs: performance.now() - this.startedAt };
       detached(() => channels.timedOut.publish(event));
     }
-    const remedy = this.nested
-      ? 'It was asked for inside a locked handler, whose work has begun: check that before trying again, or raise wait.'
-      : 'Try again later, or raise wait.';
+    const held = this.keeper?.keys.filter((each) => each !== key) ?? [];
+    const remedy =
+      held.length > 0
+        ? `This transaction already holds ${held.slice(0, 5).map(quote).join(', ')}, which the holder may be waiting for. ` +
+          'Take the keys together, as an array, before the transaction begins.'
+        : this.nested
+          ? 'It was asked for inside a locked handler, whose work has begun: check that before trying again, or raise wait.'
+          : 'Try again later, or raise wait.';
     return new LockTimeoutError(`The lock ${quote(key)} was still taken after ${settings.wait} ms. ${remedy}`, this);
   }
+}
+
+export function tooManyWaiters(call: Call): Error {
+  return refusal(call, `${MAX_WAITERS} calls already wait for locks in this process. Shed load, or lower wait.`);
+}
+
+/** It has no stack trace, which would take most of the time that is left for the calls that can be served. */
+function refusal(call: Call, why: string): Error {
+  const { stackTraceLimit } = Error;
+  Reflect.set(Error, 'stackTraceLimit', 0);
+  const error = new BackendUnavailableError(`Could not take the lock ${quote(call.keys[0])}. ${why}`, call);
+  Reflect.set(Error, 'stackTraceLimit', stackTraceLimit);
+  return error;
 }
 
 function ignore(): void {}

@@ -91,7 +91,7 @@ export class CallerGroup {
   async read(): Promise<boolean> {
     const { key } = this;
     const upTo = this.#lastNumber;
-    const stored = await this.settings.strategy.ask(key, (backend) => backend.readResult!(key));
+    const stored = await this.settings.strategy.ask('new', key, (backend) => backend.readResult!(key));
     if (stored !== undefined) this.#giveOut(stored, upTo);
     // The server has answered, so it gets its full time for the next step.
     else if (this.#failures === 0) for (const { wait } of this.#asking) wait.asking(key, performance.now());

@@ -45,7 +45,7 @@ class OnceCall {
     private readonly handler: (lock: Lock) => unknown,
   ) {
     this.#key = checkKey(key);
-    this.#settings = { ...settings, askedAt: performance.now() };
+    this.#settings = { ...settings, transaction: false, askedAt: performance.now() };
   }
 
   run(): Promise<unknown> {

@@ -43,6 +43,18 @@ export class Alarms {
     return alarm;
   }
 
+  /** Calls `ring` after `ms` in which this process could read answers, unless the function that it returns is called. */
+  afterListening(ms: number, ring: () => void): () => void {
+    let paused = this.paused;
+    const alarm = this.after(ms, () => {
+      const missed = Math.min(this.paused - paused, ms);
+      paused = this.paused;
+      if (missed > 0) this.set(alarm, performance.now() + missed / 2);
+      else ring();
+    });
+    return () => this.clear(alarm);
+  }
+
   clear(alarm: Alarm): void {
     const { heapIndex } = alarm;
     if (heapIndex < 0) return;
@@ -52,7 +64,12 @@ export class Alarms {
     else if (heapIndex === 0) this.#arm(Infinity);
   }
 
-  /** Clears every alarm, for good. */
+  /** Takes alarms again, after `stop`. */
+  restart(): void {
+    this.#stopped = false;
+  }
+
+  /** Clears every alarm, and takes no more. */
   stop(): void {
     this.#stopped = true;
     for (const alarm of this.#heap.splice(0)) alarm.heapIndex = -1;

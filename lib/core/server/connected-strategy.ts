@@ -1,48 +1,56 @@
-import { BackendUnavailableError, InvalidOptionsError } from '../errors.js';
+import { BackendUnavailableError, InvalidOptionsError, ShuttingDownError } from '../errors.js';
+import { LinkedQueue } from '../linked-queue.js';
+import { outageChannel } from '../lock/call-tracing.js';
 import type { Backend, Capability, Strategy, StrategyContext } from '../strategy.js';
 import type { Alarms } from './alarms.js';
-import { outageChannel } from '../lock/call-tracing.js';
-import { Throttle } from './scheduler.js';
+import { PendingBackend } from './pending-backend.js';
+import { Scheduler, type Priority } from './scheduler.js';
 
 /** A key's waiters that ask within this many milliseconds of each other share one ping. Past so many keys, all do. */
 const PING_SHARED_FOR = 250;
 const MAX_PINGS = 100;
-/** How long a request that belongs to no lock may go unanswered. */
-const PATIENCE = 5000;
+/** How long a request may wait for its turn, and then for its answer. */
+const REQUEST_TIMEOUT = 5000;
 
-/** One strategy as an application uses it: its connection, and what its locks share. */
+/** One strategy as an application uses it: its connection, its scheduler, and what its locks share. */
 export class ConnectedStrategy {
-  readonly requests: Throttle;
-  readonly releases: Throttle;
+  readonly scheduler: Scheduler;
   /** By key, the latest release that no caller waits for. */
   readonly releasesUnderWay = new Map<string, Promise<void>>();
   /** Since when the server has failed, if its last word was a failure. */
   outageSince: number | undefined;
-  #backend!: Backend;
+  /** Fails each request of `ask` that has yet to settle. */
+  readonly #asked = new LinkedQueue<(error: Error) => void>();
   readonly #pings = new Map<string, Promise<void>>();
   #pingedAt = -Infinity;
+  #closed = false;
 
   constructor(
     /** Its name in `strategies`, or `'default'`. */
     readonly name: string,
     readonly definition: Strategy,
-    backend: Backend,
+    /** Read it for each request: until the server has been reached it is a stand-in. */
+    public backend: Backend,
     readonly alarms: Alarms,
     readonly logger: StrategyContext['logger'],
   ) {
-    this.requests = new Throttle(alarms);
-    this.releases = new Throttle(alarms);
+    this.scheduler = new Scheduler(alarms);
+  }
+
+  /** Why a request was never sent. */
+  get overload(): string {
+    return (
+      `The ${this.definition.name} server is not keeping up: this process has ${this.scheduler.limit} requests that it has ` +
+      "yet to answer, which is the limit, and this one's turn did not come in time."
+    );
+  }
+
+  /** The server has been reached. Those who waited for that ask it afresh. */
+  connected(backend: Backend): void {
+    const pending = this.backend;
     this.backend = backend;
-  }
-
-  /** Read it for each request: a strategy that connects in the background has a stand-in until then. */
-  get backend(): Backend {
-    return this.#backend;
-  }
-
-  set backend(backend: Backend) {
-    this.#backend = backend;
-    this.requests.limit = this.releases.limit = backend.maxUnanswered ?? Infinity;
+    this.scheduler.limit = backend.maxUnanswered ?? Infinity;
+    if (pending instanceof PendingBackend) pending.handOver(backend);
   }
 
   /** Throws unless the strategy offers `capability`. */
@@ -55,45 +63,64 @@ export class ConnectedStrategy {
     );
   }
 
-  /** Makes a request about `key` in its turn, and rejects if it has no answer after `patience` ms in which we listened. */
-  ask<T>(key: string, send: (backend: Backend) => Promise<T>, patience = PATIENCE): Promise<T> {
-    const { alarms, requests } = this;
+  /**
+   * Makes a request about `key` in its turn. It rejects if its turn doesn't come within five seconds, if no answer follows
+   * within `timeout` ms, or if the application closes first.
+   */
+  ask<T>(
+    priority: Priority,
+    key: string,
+    send: (backend: Backend) => Promise<T>,
+    timeout = REQUEST_TIMEOUT,
+  ): Promise<T> {
+    const { alarms, scheduler } = this;
+    if (this.#closed) return Promise.reject(new ShuttingDownError('The application has closed.'));
     return new Promise((resolve, reject) => {
-      let paused = alarms.paused;
-      let givenUp = false;
-      const expire = (): void => {
-        const missed = Math.min(alarms.paused - paused, patience);
-        paused = alarms.paused;
-        if (missed > 0) return void (alarm = alarms.after(missed / 2, expire));
-        givenUp = true;
-        reject(new BackendUnavailableError(`The ${this.definition.name} server gave no answer in time.`));
+      let settled = false;
+      let stopClock: (() => void) | undefined;
+      const settle = (): void => {
+        if (!settled) this.#asked.leave(item);
+        settled = true;
+        stopClock?.();
       };
-      let alarm = alarms.after(patience, expire);
+      const fail = (error: unknown): void => (settle(), reject(error));
+      const failAfter = (ms: number, why: () => string): void => {
+        stopClock?.();
+        stopClock = alarms.afterListening(ms, () => fail(new BackendUnavailableError(why())));
+      };
+      const item = this.#asked.join(fail);
       const job = async (): Promise<void> => {
-        if (givenUp) return;
-        const permit = requests.take();
+        if (settled) return;
+        const permit = scheduler.take(priority);
+        failAfter(timeout, () => `The ${this.definition.name} server gave no answer in time.`);
         try {
-          resolve(await send(this.backend));
+          const { backend } = this;
+          resolve(await send(backend instanceof PendingBackend ? await backend.reached() : backend));
           this.outageSince = undefined;
+          settle();
         } catch (error) {
           if (error instanceof BackendUnavailableError) this.noteFailure();
-          reject(error);
+          fail(error);
         }
-        requests.giveBack(permit);
-        alarms.clear(alarm);
+        scheduler.giveBack(priority, permit);
       };
-      if (requests.room > 0) void job();
-      else requests.enqueue(key, false, job);
+      if (scheduler.room(priority) <= 0) failAfter(REQUEST_TIMEOUT, () => `${this.overload} Shed load.`);
+      scheduler.submit(priority, key, { send: job });
     });
   }
 
+  /** Whether the server could grant `key` now. Its caller has a deadline of its own. */
   ping(key: string, now: number): Promise<void> {
     if (now - this.#pingedAt > PING_SHARED_FOR) {
       this.#pingedAt = now;
       this.#pings.clear();
     }
     if (this.#pings.size >= MAX_PINGS && !this.#pings.has(key)) return this.#pings.values().next().value!;
-    if (!this.#pings.has(key)) this.#pings.set(key, this.backend.ping(key));
+    if (!this.#pings.has(key))
+      this.#pings.set(
+        key,
+        this.ask('holder', key, (backend) => backend.ping(key), Infinity),
+      );
     return this.#pings.get(key)!;
   }
 
@@ -107,9 +134,17 @@ export class ConnectedStrategy {
     this.outageSince = Math.min(since, this.outageSince ?? since);
   }
 
+  /** Takes requests again, after `close`. */
+  reopen(): void {
+    this.#closed = false;
+  }
+
+  /** Rejects every request that is queued or unanswered, and disconnects. */
   close(): Promise<void> {
-    this.requests.stop();
-    this.releases.stop();
+    this.#closed = true;
+    this.scheduler.clear();
+    const closed = new ShuttingDownError('The application has closed.');
+    for (const fail of this.#asked.toArray()) fail(closed);
     return this.backend.close();
   }
 }

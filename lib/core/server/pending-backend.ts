@@ -1,5 +1,5 @@
 import { BackendUnavailableError } from '../errors.js';
-import type { Backend, ListedLock, LockRequest, LockState, Ticket, TicketObserver } from '../strategy.js';
+import type { Backend, LockRequest, LockState, Ticket, TicketObserver } from '../strategy.js';
 
 /** Stands in for a server that has not been reached yet. Until `fail` is called, requests wait for it in silence. */
 export class PendingBackend implements Backend {
@@ -35,42 +35,23 @@ export class PendingBackend implements Backend {
   }
 
   async inspect(key: string): Promise<LockState> {
-    return (await this.#reached()).inspect(key);
+    return (await this.reached()).inspect(key);
   }
 
   async ping(key?: string): Promise<void> {
-    return (await this.#reached()).ping(key);
+    return (await this.reached()).ping(key);
   }
 
   async updateSlot(...step: Parameters<Backend['updateSlot']>): Promise<void> {
-    return (await this.#reached()).updateSlot(...step);
-  }
-
-  async readResult(key: string): Promise<string | undefined> {
-    return (await this.#reached()).readResult!(key);
-  }
-
-  async deleteResult(key: string): Promise<boolean> {
-    return (await this.#reached()).deleteResult!(key);
-  }
-
-  async changeLease(key: string, token: number, ms: number): Promise<boolean> {
-    return (await this.#reached()).changeLease!(key, token, ms);
-  }
-
-  async listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    return (await this.#reached()).listLocks!(prefix, limit);
-  }
-
-  async revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    return (await this.#reached()).revokeHolders!(key, token);
+    return (await this.reached()).updateSlot(...step);
   }
 
   async close(): Promise<void> {
     this.fail('The application closed before its server was reached.');
   }
 
-  async #reached(): Promise<Backend> {
+  /** The real backend, once there is one. */
+  async reached(): Promise<Backend> {
     await this.#firstNews;
     if (!this.#backend) throw new BackendUnavailableError(this.#failure!.message);
     return this.#backend;

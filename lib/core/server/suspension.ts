@@ -13,6 +13,8 @@ let total = 0;
 let lastReading = -Infinity;
 let wallLead = NaN;
 let uptimeLead = NaN;
+/** Whether `uptimeLead` comes from an uptime in whole seconds, which is all that macOS gives. */
+let roundedLead = false;
 
 /** For how many milliseconds this machine has been suspended in all. `now` is a fresh reading of `performance.now()`. */
 export function totalSuspension(now: number): number {
@@ -32,9 +34,11 @@ function measure(): void {
   const [wall, uptime, now] = [Date.now(), os.uptime() * 1000, performance.now()];
   wallLead = wall - now;
   const gain = uptime - now - uptimeLead;
+  const rounded = uptime % 1000 === 0;
+  const noise = rounded && roundedLead ? NOISE + 1000 : NOISE;
   // Only a test's fake clock goes back.
   if (now < lastReading) suspensions = [];
-  else if (gain > NOISE) {
+  else if (gain > noise) {
     total += gain;
     suspensions.push({ noticedAt: now, ms: gain });
     if (suspensions.length > REMEMBERED) {
@@ -44,6 +48,6 @@ function measure(): void {
   }
   // A pause between the readings leaves them in doubt, so they are taken again at the next call.
   if (now - before > NOISE) wallLead = NaN;
-  if (gain > NOISE || (now - before <= NOISE && !(gain > -NOISE))) uptimeLead = uptime - now;
+  if (gain > noise || (now - before <= NOISE && !(gain > -noise))) [uptimeLead, roundedLead] = [uptime - now, rounded];
   lastReading = now;
 }

@@ -47,23 +47,11 @@ test('a turn that is given up passes to the next', async () => {
       locks.withLock('key', () => first.opened),
       locks.withLock('key', () => 'second', { wait: 10 }),
       locks.withLock('key', () => 'third'),
-    ];
+    ].map(async (call) => await call);
     await expect(calls[1]).rejects.toMatchObject(timesOut);
     first.open();
     expect(await calls[2]).toBe('third');
   });
-});
-
-test('the lock stays held until a nested call that was not awaited settles', async () => {
-  const finish = gate();
-  let nested!: Promise<boolean>;
-  await locks.withLock(
-    'key',
-    () => void (nested = locks.withLock('key', (lock) => finish.opened.then(() => lock.held))),
-  );
-  expect(await isFree('key')).toBe(false);
-  finish.open();
-  expect([await nested, await isFree('key')]).toEqual([true, true]);
 });
 
 test('work that starts after the release queues like a stranger', async () => {

@@ -1,9 +1,54 @@
+import { BackendUnavailableError } from '../errors.js';
+import type { DistributedLogger } from '../logger.js';
+import type { StrategyContext } from '../strategy.js';
 import { backOff } from './back-off.js';
 import type { ConnectedStrategy } from './connected-strategy.js';
-import type { DistributedLogger } from '../logger.js';
-import type { Backend } from '../strategy.js';
-import { connectOnce, type ConnectContext } from './connect-once.js';
 import type { PendingBackend } from './pending-backend.js';
+
+/** What a strategy is told, apart from when to give up. */
+type ConnectContext = Omit<StrategyContext, 'signal'>;
+
+/** How long a strategy that has been told to give up may take to say why it failed. */
+const TIME_TO_EXPLAIN = 1000;
+
+/** One attempt to connect. It is given up after `timeout` ms or when `attempt` aborts, even if the strategy hangs. */
+export function connectOnce(
+  strategy: ConnectedStrategy,
+  context: ConnectContext,
+  timeout: number,
+  attempt = new AbortController(),
+): Promise<void> {
+  const { definition } = strategy;
+  return new Promise((resolve, reject) => {
+    let abandoned = false;
+    const abandon = (): void => {
+      abandoned = true;
+      reject(
+        new BackendUnavailableError(
+          `The ${definition.name} strategy did not connect within ${timeout} ms. Check its address, or raise connectTimeout.`,
+        ),
+      );
+    };
+    const onAbort = (): void => {
+      clearTimeout(timer);
+      timer = setTimeout(abandon, TIME_TO_EXPLAIN);
+    };
+    let timer = setTimeout(() => attempt.abort(), timeout);
+    attempt.signal.addEventListener('abort', onAbort);
+    const connect = async (): Promise<void> => {
+      try {
+        const backend = await definition.connect({ ...context, signal: attempt.signal });
+        if (abandoned) await backend.close();
+        else strategy.connected(backend);
+        resolve();
+      } finally {
+        attempt.signal.removeEventListener('abort', onAbort);
+        clearTimeout(timer);
+      }
+    };
+    connect().catch(reject);
+  });
+}
 
 /** How long calls wait in silence for the first connection, before it counts as an outage. */
 const SILENCE = 1000;
@@ -21,10 +66,9 @@ export class BackgroundConnection {
   /** `prepare` is the rest of the start-up, which needs the server. It is repeated too if it fails. */
   constructor(
     private readonly strategy: ConnectedStrategy,
-    private readonly pending: PendingBackend,
     private readonly context: ConnectContext & { logger: Required<DistributedLogger> },
     private readonly timeout: number,
-    private readonly prepare: (backend: Backend) => Promise<void>,
+    private readonly prepare: () => Promise<void>,
   ) {
     this.#done = this.#run();
   }
@@ -38,7 +82,8 @@ export class BackgroundConnection {
   }
 
   async #run(): Promise<void> {
-    const { strategy, pending } = this;
+    const { strategy } = this;
+    const pending = strategy.backend as PendingBackend;
     const server = `The ${strategy.definition.name} server`;
     const silence = setTimeout(
       () => pending.fail(`${server} has not answered since this application started.`),
@@ -47,13 +92,11 @@ export class BackgroundConnection {
     await this.#repeat(
       async () => {
         this.#attempt = new AbortController();
-        const connecting = connectOnce(strategy.definition, this.context, this.timeout, this.#attempt);
-        strategy.backend = await connecting.finally(() => clearTimeout(silence));
-        pending.handOver(strategy.backend);
+        await connectOnce(strategy, this.context, this.timeout, this.#attempt).finally(() => clearTimeout(silence));
       },
       (why) => pending.fail(`${server} has not been reached since this application started. ${why}`),
     );
-    await this.#repeat(() => this.prepare(strategy.backend));
+    await this.#repeat(() => this.prepare());
     if (this.#logged.message && !this.#stopped) this.context.logger.log(`${server} has been reached.`);
   }
 
