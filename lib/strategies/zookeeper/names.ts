@@ -3,7 +3,7 @@ import type { LockRequest } from '../../core/strategy.js';
 
 // The stored format: how keys, requests and their owners are written in ZooKeeper. Other versions and Curator read it.
 
-/** What ZooKeeper refuses in a path. It looks at UTF-16 units, so that takes in every character above U+FFFF. */
+/** What ZooKeeper refuses in a path. It judges UTF-16 units, so it refuses every character above U+FFFF too. */
 const REFUSED = String.raw`\0-\x1f\x7f-\x9f\ud800-\uf8ff\ufff0-\u{10ffff}`;
 const PATH = new RegExp(String.raw`^(/(?!\.\.?(/|$))[^/${REFUSED}]+)*$`, 'u');
 const ESCAPED = new RegExp(String.raw`[%/${REFUSED}]|^\.\.?$`, 'gu');
@@ -47,6 +47,8 @@ export function pathsFor(
     fallbackHome: `${root}/%nestjs-distributed${step.replace('/', '-')}`,
   };
 }
+
+export const lockPathOf = (root: string, key: string): string => `${root}/${encode(key)}`;
 
 /** The data of a lock's path that this package made, and may therefore remove. */
 export const OUR_PATH = 'nestjs-distributed';
@@ -126,6 +128,8 @@ export interface NodeData {
   /** On a hold: its holder's token. */
   readonly fencingToken?: number;
   readonly lease?: boolean;
+  /** On a lease that has a secret: its SHA-256, so that whoever can read the node doesn't learn the secret. */
+  readonly secretHash?: string;
   /** On a lease's node that has been replaced: its successor's name. */
   readonly next?: string;
 }
@@ -137,6 +141,7 @@ const FIELD_TYPES: Record<string, string> = {
   revoked: 'boolean',
   fencingToken: 'number',
   lease: 'boolean',
+  secretHash: 'string',
   next: 'string',
 } satisfies Record<keyof NodeData, string>;
 
@@ -146,8 +151,8 @@ export const describeRequest = (): string => stringify({ host: hostname(), pid: 
 export const describeRevoked = (request: NodeData): string => stringify({ ...request, revoked: true });
 export const describeHold = (fencingToken: number): string =>
   stringify({ host: hostname(), pid: process.pid, fencingToken });
-export const describeLease = (fencingToken: number, next?: string): string =>
-  stringify({ lease: true, fencingToken, next });
+export const describeLease = ({ fencingToken, secretHash }: NodeData, next?: string): string =>
+  stringify({ lease: true, fencingToken, secretHash, next });
 
 /** Reads a node's data, which may be another library's. */
 export function parseData(data: string): NodeData {

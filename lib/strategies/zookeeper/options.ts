@@ -6,7 +6,7 @@ import { isPath } from './names.js';
 export interface ZooKeeperOptions {
   /** The servers, and a chroot if you use one: `'zk1:2181,zk2:2181,zk3:2181/shop'`, or a list of them. `undefined` is refused. */
   connect: string | readonly string[] | undefined;
-  /** The lease of all locks, within the server's limits. Defaults to the module's `lock.ttl`. */
+  /** How long the locks of a dead process stay taken, within the server's limits. Defaults to the module's `lock.ttl`. */
   sessionTimeout?: Duration;
   /** The path under which each key has its queue. Defaults to `/locks`, or `/<namespace>/locks`. */
   root?: string;

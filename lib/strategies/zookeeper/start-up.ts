@@ -1,57 +1,49 @@
-import { once } from 'node:events';
 import { posix } from 'node:path';
+import type { Finding } from '../../core/strategy.js';
+import { findingsOf } from '../shared/findings.js';
+import { untilReady } from '../shared/start-up.js';
 import { readAcls } from './client/read-acls.js';
 import type { Tree } from './client/tree.js';
 import type { Home } from './home.js';
-import type { QueueSession } from './queue/queue-session.js';
 
+/** Start-up tries this often to read the ACLs before it goes on without them. */
 const ACL_ATTEMPTS = 3;
 
-/** The nodes that have to be there before the first lock. */
-export interface Foundation {
-  readonly root: string;
-  readonly home: Home;
-  /** Where the home goes if its usual place is closed to this client. */
-  readonly fallbackHome: string;
-}
-
-/** Waits for a connection, and prepares the tree. It rejects with a refusal, or with the last failure once `signal` aborts. */
-export async function startUp(main: QueueSession, foundation: Foundation, signal: AbortSignal): Promise<void> {
-  const settled = new AbortController();
-  const aborted = signal.aborted ? Promise.resolve() : once(signal, 'abort', { signal: settled.signal });
-  try {
-    await Promise.race([
-      prepare(main, foundation, settled.signal),
-      aborted.then(() => Promise.reject(main.session.unavailable())),
-    ]);
-  } finally {
-    settled.abort();
-  }
-}
-
-async function prepare(main: QueueSession, foundation: Foundation, signal: AbortSignal): Promise<void> {
-  const { session, tree } = main;
-  const { home, fallbackHome } = foundation;
-  const root = foundation.root || '/';
-  for (let attempt = 1; !signal.aborted; attempt++) {
-    if (!session.connection) await new Promise<void>((resolve) => (main.onConnected = resolve));
-    const problem = await inheritAcls(tree, [root, home.path], signal).catch((error: Error) => error);
-    if (problem && (attempt < ACL_ATTEMPTS || signal.aborted)) continue;
-    if (problem) {
-      session.context.logger.warn(
-        `Could not read the ACL of ${root}, so new nodes won't inherit it: ${problem.message}. ` +
-          "Reading it takes a second connection for a moment: check the server's maxClientCnxns.",
+/** Waits for a connection, creates the nodes that the first lock needs, and resolves to what it has to warn about. */
+export function startUp(tree: Tree, root: string, home: Home, signal: AbortSignal): Promise<Finding[]> {
+  const { session } = tree;
+  const silence = (): { message: string } => session.unavailable();
+  let aclFailures = 0;
+  let refused = false;
+  return untilReady(signal, {
+    async attempt() {
+      if (!session.connection) await session.ping();
+      const warnings = await inheritAcls(tree, [root, home.path], signal).then(
+        () => [],
+        (error: Error) => (++aclFailures < ACL_ATTEMPTS ? Promise.reject(error) : [unreadAcl(root, error)]),
       );
-    }
-    try {
-      // The server accepts any digest login, so a wrong password shows only when a node is read.
-      if (!(await tree.get(root))) await tree.ensure(root);
-      return await home.settle(fallbackHome);
-    } catch (error) {
-      if (!session.outage) throw error;
-    }
-  }
+      try {
+        // The server accepts any digest login, so a wrong password shows only when a node is read.
+        if (!(await tree.get(root))) await tree.ensure(root);
+        return [...warnings, ...(await home.settle())];
+      } catch (error) {
+        refused = !session.outage;
+        throw error;
+      }
+    },
+    diagnose: (error) => (refused ? { message: (error as Error).message, final: true } : silence()),
+    silence,
+    // An attempt sends nothing while the session is reconnecting, and the session has its own pauses.
+    longestPause: 50,
+  });
 }
+
+const unreadAcl = (root: string, { message }: Error): Finding =>
+  findingsOf('access')(
+    'warning',
+    `Could not read the ACL of ${root}, so new nodes won't inherit it: ${message}.`,
+    "Reading it takes a second connection for a moment: check the server's maxClientCnxns.",
+  );
 
 /** Each subtree follows the ACL of its top node or, if that is missing, of its nearest ancestor. */
 async function inheritAcls({ session, access }: Tree, subtrees: string[], signal: AbortSignal): Promise<void> {

@@ -17,18 +17,39 @@ async function stage() {
   return { ...app, old, key, oneWaits: () => until(async () => (await app.locks.inspect(key)).waiting === 1) };
 }
 
-test('a released holder keeps us out, and is left alone by revoke, which says whom to stop', async () => {
+async function releasedLocks() {
+  const fixture = copyOfPackage(buildRelease()).fixture('zookeeper-leases');
+  const old = await Child.start(fixture, { connect: server.connect });
+  return (method: string, ...args: unknown[]) => old.call('locks', method, ...args);
+}
+
+test('a released holder keeps us out, and lets go when we revoke it', async () => {
   const { locks, old, key } = await stage();
-  const call = old.call('hold', key, {});
+  void old.call('hold', key, {});
   await old.event('entered');
-  await expect(locks.revoke(key)).rejects.toMatchObject({
-    code: 'NOT_REVOKED',
-    message: expect.stringContaining(`Stop process ${old.process.pid}`),
-  });
   expect(await locks.tryAcquire(key)).toBeNull();
-  await old.call('finish');
-  await call;
+  expect(await locks.revoke(key)).toBe(1);
+  await old.event('aborted');
   expect(await locks.tryAcquire(key)).not.toBeNull();
+});
+
+test("the release's lease has no secret, and we extend and end it", async () => {
+  const [old, { locks }, key] = [await releasedLocks(), await application({ connect: server.connect }), newKey()];
+  const lease = await old('lease', key, { ttl: '1min' });
+  expect(await locks.tryAcquire(key)).toBeNull();
+  await locks.extendLease(lease, '2min');
+  await old('extendLease', lease, '3min');
+  expect(await locks.endLease(lease)).toBe(true);
+  expect(await locks.tryAcquire(key)).not.toBeNull();
+});
+
+test('the release sees our lease of 400 days as a lease, and we can end it after the release has extended it', async () => {
+  const [old, { locks }, key] = [await releasedLocks(), await application({ connect: server.connect }), newKey()];
+  const lease = await locks.lease(key, { ttl: '400d' });
+  await expect(old('acquire', key, { wait: 300 })).rejects.toMatchObject({ code: 'LOCK_TIMEOUT' });
+  expect(await old('inspect', key)).toMatchObject({ holders: [{ kind: 'lease', fencingToken: lease.fencingToken }] });
+  await old('extendLease', lease, '1min');
+  expect(await locks.endLease(lease)).toBe(true);
 });
 
 test('a lease keeps a released waiter out through its extensions, until it is ended', async () => {
@@ -42,7 +63,7 @@ test('a lease keeps a released waiter out through its extensions, until it is en
   expect(await entered).toBeGreaterThan(ending);
 });
 
-test('a lease ends for a released waiter when no newer instance is left', async () => {
+test('a lease ends for a released waiter when no instance of ours is left', async () => {
   const { locks, close, old, key } = await stage();
   const start = moment();
   const lease = await locks.lease(key, { ttl: '2s' });

@@ -160,7 +160,7 @@ describe('under a root that an administrator made', () => {
     await first.updateSlot(1, () => 'record');
     await (await hold(first, 'a')).ticket.keep(60_000);
     expect(first.logs).toEqual([expect.stringContaining('Worker ids are kept in /closed/ours/%nestjs-distributed')]);
-    expect((await first.listLocks!('', 10)).map(({ key }) => key)).toEqual(['a']);
+    expect((await first.operating!.list('', 10)).map(({ key }) => key)).toEqual(['a']);
 
     // Ids would repeat if later instances went to the usual place.
     await admin.ensure('/closed/nestjs-distributed');

@@ -1,3 +1,4 @@
+import { createHash } from 'node:crypto';
 import { beforeAll, describe, expect, it } from '@jest/globals';
 import type { Backend } from '../../../lib/core/strategy.js';
 import { gate, until } from '../../support/time.js';
@@ -5,6 +6,7 @@ import { ZooKeeperServer } from '../../support/zookeeper-server.js';
 import { connect, connectByProxy, hold, newKey, operator, spyOn, times, wait } from './support.js';
 
 const LONG = 600_000;
+const SECRET = 'ab'.repeat(32);
 
 let server: ZooKeeperServer;
 let admin: Awaited<ReturnType<typeof operator>>;
@@ -16,9 +18,12 @@ beforeAll(async () => {
   admin = await operator({ connect: server.connect });
 });
 
+const change = (backend: Backend, key: string, token: number, ms: number) =>
+  backend.leases!.change(key, token, SECRET, ms);
+
 async function lease(backend: Backend, key: string) {
   const holder = await hold(backend, key);
-  expect(await holder.ticket.becomeLease!(LONG)).toBe(true);
+  expect(await backend.leases!.make(holder.ticket, SECRET, LONG)).toBe(true);
   await holder.release();
   return holder.token;
 }
@@ -47,27 +52,38 @@ describe('a lease', () => {
     const [backends, key] = [[await open(), await open()], newKey()];
     const holder = await hold(backends[0]!, key);
     const waiter = await wait(backends[1]!, key);
-    await Promise.all([holder.ticket.becomeLease!(LONG), holder.ticket.becomeLease!(LONG)]);
+    await Promise.all(times(2, () => backends[0]!.leases!.make(holder.ticket, SECRET, LONG)));
     await holder.release();
-    const changes = times(8, (n) => backends[n % 2]!.changeLease!(key, holder.token, LONG + n));
+    const changes = times(8, (n) => change(backends[n % 2]!, key, holder.token, LONG + n));
     expect(await Promise.all(changes)).toEqual(Array(8).fill(true));
     const holds = (await nodes(key)).filter((name) => name.includes('until'));
     expect(holds).toEqual([expect.stringMatching(/^_c_.{36}-until\d{13}-lock-0{10}$/)]);
     expect(JSON.parse((await admin.get(`/locks/${key}/${holds[0]}`))!.data)).toEqual({
       lease: true,
       fencingToken: holder.token,
+      secretHash: createHash('sha256').update(SECRET).digest('hex'),
     });
     expect(waiter.heard).toEqual(['busy']);
+  });
+
+  it('needs no secret if it was stored without one, also after an extension that gave one', async () => {
+    const [backend, key] = [await open(), newKey()];
+    const path = `/locks/${key}/_c_${'0'.repeat(36)}-until${Date.now() + LONG}-lock-0000000000`;
+    await admin.ensure(path);
+    await admin.set(path, '{"lease":true,"fencingToken":1}');
+    expect(await change(backend, key, 1, LONG)).toBe(true);
+    expect(await backend.leases!.change(key, 1, undefined, 0)).toBe(true);
+    expect(await nodes(key)).toEqual([]);
   });
 
   it('is not brought back by an extension that arrives after its end', async () => {
     const [{ backend: slow, proxy }, other, key] = [await connectByProxy(server), await open(), newKey()];
     const token = await lease(slow, key);
     const stopped = stopAt(proxy, 'create', (path) => path.includes('/holds/'));
-    const extended = slow.changeLease!(key, token, LONG);
+    const extended = change(slow, key, token, LONG);
     await stopped;
     const successor = await wait(other, key);
-    expect(await other.changeLease!(key, token, 0)).toBe(true);
+    expect(await change(other, key, token, 0)).toBe(true);
     await successor.hears('held');
     proxy.heal();
     expect(await extended).toBe(false);
@@ -79,8 +95,8 @@ describe('a lease', () => {
     const holder = await hold(backend, key);
     const proposed = `_c_${'0'.repeat(36)}-until${Date.now() + LONG}-lock-0000000000`;
     await admin.create(`/locks/${key}/${proposed}`, '{"lease":true,"fencingToken":1}');
-    expect(await backend.changeLease!(key, 1, LONG)).toBe(false);
-    expect(await backend.changeLease!(key, 1, 0)).toBe(false);
+    expect(await change(backend, key, 1, LONG)).toBe(false);
+    expect(await change(backend, key, 1, 0)).toBe(false);
     expect(await backend.inspect(key)).toMatchObject({ holders: [{ fencingToken: holder.token }] });
     expect(await nodes(key)).toHaveLength(1);
   });
@@ -89,12 +105,14 @@ describe('a lease', () => {
     const [{ backend: dying, proxy }, other, key] = [await connectByProxy(server), await open(), newKey()];
     const token = await lease(other, key);
     const stopped = stopAt(proxy, 'set', (path, _, version) => path.includes('-until') && version === 0);
-    dying.changeLease!(key, token, 2 * LONG).catch(() => {});
+    change(dying, key, token, 2 * LONG).catch(() => {});
     await stopped;
+    expect(await other.leases!.change(key, token, undefined, 0)).toBe(false);
     expect(await nodes(key)).toHaveLength(2);
-    expect(await other.changeLease!(key, token, LONG)).toBe(true);
+    expect(await change(other, key, token, LONG)).toBe(true);
     expect(await nodes(key)).toHaveLength(1);
-    expect(await other.changeLease!(key, token, 0)).toBe(true);
+    expect(await other.leases!.change(key, token, undefined, 0)).toBe(false);
+    expect(await change(other, key, token, 0)).toBe(true);
     await hold(other, key, { queue: false });
   });
 
@@ -103,13 +121,13 @@ describe('a lease', () => {
     const token = await lease(backend, key);
     let armed = true;
     spyOn('create', (original, ...args) => (armed && proxy.drop('replies'), original(...args)));
-    const extended = backend.changeLease!(key, token, 2 * LONG);
+    const extended = change(backend, key, token, 2 * LONG);
     await until(async () => (await nodes(key)).length === 2);
     armed = false;
     proxy.heal();
     expect(await extended).toBe(true);
     expect(await nodes(key)).toHaveLength(1);
-    expect(await backend.changeLease!(key, token, 0)).toBe(true);
+    expect(await change(backend, key, token, 0)).toBe(true);
   });
 
   it.each([
@@ -126,7 +144,7 @@ describe('a lease', () => {
       }
       original(path, ...args);
     });
-    const ended = backend.changeLease!(key, token, 0);
+    const ended = change(backend, key, token, 0);
     await until(async () => !armed && (direction === 'requests' || (await nodes(key)).length === 0));
     proxy.reset();
     proxy.heal();
@@ -145,7 +163,7 @@ describe('revoke', () => {
     const [holder, rival] = [await hold(backend, key), await wait(other, key)];
     await holder.renew();
     proxy.drop();
-    expect(await other.revokeHolders!(key, undefined)).toEqual([holder.token]);
+    expect(await other.operating!.revoke(key, undefined)).toEqual([holder.token]);
     expect((await rival.hears('held')).grantedAt).toBeGreaterThan(holder.deadline);
   });
 
@@ -157,7 +175,7 @@ describe('revoke', () => {
       await hold(backend, newKey()),
     ];
     proxy.drop();
-    await other.revokeHolders!(key, holder.token);
+    await other.operating!.revoke(key, holder.token);
     proxy.heal();
     expect((await holder.hears('lost')).reason).toBe('revoked');
     await bystander.renew();
@@ -170,8 +188,8 @@ describe('revoke', () => {
     const [{ backend, proxy }, other, key] = [await connectByProxy(server), await open(), newKey()];
     const holder = await hold(backend, key);
     proxy.hold('requests');
-    const leased = holder.ticket.becomeLease!(LONG);
-    await other.revokeHolders!(key, undefined);
+    const leased = backend.leases!.make(holder.ticket, SECRET, LONG);
+    await other.operating!.revoke(key, undefined);
     proxy.heal();
     expect(await leased).toBe(false);
     await holder.release();
@@ -181,16 +199,16 @@ describe('revoke', () => {
   it('frees a leased key at once', async () => {
     const [backend, key] = [await open(), newKey()];
     const token = await lease(backend, key);
-    expect(await backend.revokeHolders!(key, undefined)).toEqual([token]);
-    expect([await nodes(key), await backend.changeLease!(key, token, LONG)]).toEqual([[], false]);
+    expect(await backend.operating!.revoke(key, undefined)).toEqual([token]);
+    expect([await nodes(key), await change(backend, key, token, LONG)]).toEqual([[], false]);
   });
 
-  it('leaves every holder alone if one is of version 0.1.0, and names its process', async () => {
+  it('leaves every holder alone if one does not watch for the mark, and names its process', async () => {
     const [backend, key] = [await open(), newKey()];
     const reader = await hold(backend, key, { kind: 'shared' });
     const old = '{"host":"web-1","pid":7}';
     await admin.session.call<[string]>((to, reply) => to.create(`/locks/${key}/_c_old-shared-lock-`, old, 3, reply));
-    await expect(backend.revokeHolders!(key, undefined)).rejects.toMatchObject({
+    await expect(backend.operating!.revoke(key, undefined)).rejects.toMatchObject({
       code: 'NOT_REVOKED',
       message: expect.stringContaining("Stop process 7 on 'web-1'"),
     });

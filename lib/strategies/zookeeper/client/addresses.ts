@@ -1,9 +1,9 @@
 import { lookup } from 'node:dns/promises';
 import type { Address } from '../options.js';
-import { clearTimeout, setTimeout } from './real-time.js';
+import { clearTimeout, setTimeout } from '../../shared/real-time.js';
 
-/** How long a name server may keep the servers whose addresses are known from being tried. */
-const PATIENCE = 1000;
+/** After this long without an answer from DNS, the addresses that are already known are tried. */
+const LOOKUP_TIMEOUT = 1000;
 
 /** The IP addresses of the servers. A name whose lookup fails or hangs keeps the addresses that it last had. */
 export class Addresses {
@@ -30,7 +30,7 @@ export class Addresses {
     let timer: NodeJS.Timeout | undefined;
     await Promise.race([
       Promise.all(lookups),
-      new Promise((resolve) => (timer = setTimeout(resolve, PATIENCE).unref())),
+      new Promise((resolve) => (timer = setTimeout(resolve, LOOKUP_TIMEOUT).unref())),
     ]);
     clearTimeout(timer);
   }

@@ -2,7 +2,7 @@ import { subscribe, unsubscribe } from 'node:diagnostics_channel';
 import { isIPv6 } from 'node:net';
 import type { Address } from '../options.js';
 import type { AclEntry, Callback, Driver, Handle, SessionId, Stat } from './driver.js';
-import { soon } from './real-time.js';
+import { soon } from '../../shared/real-time.js';
 
 // The only file that calls the native driver. The driver closes a failed socket while libuv still polls it, which can
 // hang or crash the process once that descriptor is reused. So a driver handle serves one TCP connection here, and is

@@ -1,15 +1,17 @@
 import { backOff } from '../../../core/server/back-off.js';
-import type { StrategyContext } from '../../../core/strategy.js';
+import type { Finding, StrategyContext } from '../../../core/strategy.js';
+import { findingsOf } from '../../shared/findings.js';
+import { afterSilence, clearTimeout, now, setInterval, setTimeout } from '../../shared/real-time.js';
 import type { Address, Settings } from '../options.js';
 import type { Addresses } from './addresses.js';
 import { Connection, type Ending, NO_NODE, NOWHERE, OK } from './connection.js';
 import type { Driver, SessionId } from './driver.js';
-import { limitHandshake, startHeartbeat } from './heartbeat.js';
 import { Lifetime } from './lifetime.js';
-import { clearTimeout, now, setTimeout } from './real-time.js';
 
 /** Lists the members of an ensemble, and is empty on a single server. */
 const MEMBERS = '/zookeeper/config';
+/** A connection is never dropped sooner than this after a heartbeat that gets no answer. */
+const LEAST_SILENCE = 750;
 
 /** What it takes to open a session. */
 export interface ClientContext {
@@ -47,8 +49,10 @@ export class Connector {
   #failedRounds = 0;
   #cause: string | undefined;
   #stopped = false;
-  /** Whichever is running: the pause before an attempt, its time limit, or the heartbeat. */
+  /** The pause before an attempt, or the heartbeat. */
   #timer: NodeJS.Timeout | undefined;
+  /** Ends the watch for silence, on the handshake or on the heartbeats. */
+  #stopWatching: (() => void) | undefined;
 
   constructor(
     private readonly context: ClientContext,
@@ -65,10 +69,19 @@ export class Connector {
     return this.#cause ?? (known.length === 0 ? problem : undefined) ?? 'no answer';
   }
 
+  /** Compares the session timeout that the server granted with the one that was asked for. */
+  judgeTimeout(): Finding {
+    const [finding, { timeout }] = [findingsOf('session'), this.context];
+    const granted = `ZooKeeper granted a session timeout of ${this.granted} ms`;
+    if (this.granted === timeout) return finding('ok', `${granted}.`);
+    const remedy = "Change sessionTimeout, or the server's minSessionTimeout and maxSessionTimeout.";
+    return finding('warning', `${granted}, not ${timeout} ms. Locks go by the granted one.`, remedy);
+  }
+
   /** With `endSession` it blocks until the server answers. Otherwise the session is left to expire. */
   stop(endSession: boolean): void {
     this.#stopped = true;
-    clearTimeout(this.#timer);
+    this.#clearTimers();
     if (endSession) this.#connection?.close();
     else this.#connection?.drop();
   }
@@ -100,8 +113,9 @@ export class Connector {
       ended: (how) => this.#ended(address, how, connection === this.ready),
     });
     this.#connection = connection;
-    // Impatient at first, so that one silent server doesn't hold up the rest.
-    this.#timer = limitHandshake(connection, Math.min(1000 * 2 ** this.#failedRounds, Math.max(1000, timeout / 3)));
+    // The first rounds have a short timeout, so that one silent server doesn't hold up the rest.
+    const handshakeTimeout = Math.min(1000 * 2 ** this.#failedRounds, Math.max(1000, timeout / 3));
+    this.#stopWatching = afterSilence(handshakeTimeout, connection.drop);
 
     let standalone = false;
     connection.get(MEMBERS, false, (code, _, members) => {
@@ -116,25 +130,40 @@ export class Connector {
   }
 
   #connected(connection: Connection, lifetime: Lifetime, dialled: number): void {
-    const { timeout, logger } = this.context;
-    if (connection.timeout !== (this.granted ?? timeout)) {
-      logger.warn(
-        `ZooKeeper granted a session timeout of ${connection.timeout} ms, not ${timeout} ms. Locks go by the ` +
-          "granted one. Change sessionTimeout, or the server's minSessionTimeout and maxSessionTimeout.",
-      );
-    }
+    const changed = this.granted !== connection.timeout;
     this.granted = connection.timeout;
+    const { status, message, remedy } = this.judgeTimeout();
+    if (changed && status !== 'ok') this.context.logger.warn(`${message} ${remedy}`);
     this.#failedRounds = 0;
     this.ready = connection;
     lifetime.writeAnswered(dialled);
-    clearTimeout(this.#timer);
-    this.#timer = startHeartbeat(connection, lifetime, now() - dialled, () => this.listener.beat());
+    this.#clearTimers();
+    this.#startHeartbeat(connection, lifetime, now() - dialled);
     this.listener.connected(connection, lifetime);
+  }
+
+  /**
+   * Keeps the session alive, and drops a connection that has gone silent. It runs on the event loop, so a frozen process loses
+   * its session. A server that took long over the `handshake` is slow or far away, and gets longer for its answers too.
+   */
+  #startHeartbeat(connection: Connection, lifetime: Lifetime, handshake: number): void {
+    const tolerated = Math.max(LEAST_SILENCE, Math.min(3 * handshake, connection.timeout / 6));
+    this.#stopWatching = afterSilence(lifetime.beat + tolerated, connection.drop, () => connection.replies);
+    this.#timer = setInterval(() => {
+      const sent = now();
+      connection.stat('/', () => lifetime.heartbeatAnswered(sent, now()));
+      this.listener.beat();
+    }, lifetime.beat);
+  }
+
+  #clearTimers(): void {
+    clearTimeout(this.#timer);
+    this.#stopWatching?.();
   }
 
   #ended(address: Address, how: Ending, wasReady: boolean): void {
     if (this.#stopped) return;
-    clearTimeout(this.#timer);
+    this.#clearTimers();
     const { host, port } = address;
     if (wasReady) {
       // The first round needs no name server, and tries the other servers before the one that has just failed.

@@ -1,3 +1,6 @@
+import { now } from '../../shared/real-time.js';
+import { type Connection, NO_NODE, NOWHERE } from './connection.js';
+
 const LONGEST_BEAT = 250;
 
 /**
@@ -31,7 +34,7 @@ export class Lifetime {
   }
 
   heartbeatAnswered(sent: number, answered: number): void {
-    // Forgetting one only makes it more cautious.
+    // Dropping an old heartbeat can only make `since` earlier, which is safe.
     if (this.#heartbeats.push({ sent, answered }) > (2 * this.duration) / this.beat) this.#heartbeats.shift();
   }
 
@@ -40,5 +43,60 @@ export class Lifetime {
       this.#counted = this.#heartbeats.shift()!.sent;
     }
     this.since = this.#lag === 0 ? sent : Math.min(sent, this.#counted + this.#lag);
+  }
+}
+
+/** A holder, which needs to know that its session lives. */
+export interface Renewable {
+  /** The last `since` that it was told. */
+  readonly since: number;
+  renewed(since: number, duration: number): void;
+}
+
+/** Proves that a session lives. One write serves all its holders. */
+export class Renewals {
+  #current: { connection: Connection; lifetime: Lifetime } | undefined;
+  #proving = false;
+  readonly #due = new Set<Renewable>();
+
+  connected(connection: Connection, lifetime: Lifetime): void {
+    this.#current = { connection, lifetime };
+    this.#proving = false;
+    this.prove();
+  }
+
+  /** Notes that a write which was sent at that time has succeeded. */
+  wrote(sent: number): void {
+    this.#current?.lifetime.writeAnswered(sent);
+  }
+
+  /** Tells the holder of a later lifetime than it knows, as soon as there is one. */
+  renew(holder: Renewable): void {
+    const lifetime = this.#current?.connection.open ? this.#current.lifetime : undefined;
+    if (lifetime && lifetime.since > holder.since && now() - lifetime.since < lifetime.duration / 6) {
+      this.#due.delete(holder);
+      holder.renewed(lifetime.since, lifetime.duration);
+    } else {
+      this.#due.add(holder);
+      this.prove();
+    }
+  }
+
+  cancel(holder: Renewable): void {
+    this.#due.delete(holder);
+  }
+
+  prove(): void {
+    if (!this.#current || this.#proving || this.#due.size === 0) return;
+    const { connection, lifetime } = this.#current;
+    this.#proving = true;
+    const sent = now();
+    connection.delete(NOWHERE, (code) => {
+      if (code === NO_NODE) lifetime.writeAnswered(sent);
+      const served = [...this.#due].filter((holder) => lifetime.since > holder.since);
+      this.#proving = false;
+      // A holder for whom this proved nothing new gets another proof with the next heartbeat.
+      for (const holder of served) if (this.#due.delete(holder)) holder.renewed(lifetime.since, lifetime.duration);
+    });
   }
 }

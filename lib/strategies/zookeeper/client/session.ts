@@ -1,12 +1,12 @@
 import { setImmediate } from 'node:timers/promises';
 import { BackendUnavailableError } from '../../../core/errors.js';
+import type { Finding } from '../../../core/strategy.js';
 import { type Connection, NO_AUTH, NO_NODE, NOWHERE, type Reply } from './connection.js';
 import { type ClientContext, Connector } from './connector.js';
-import type { Lifetime } from './lifetime.js';
-import { clearTimeout, now, setTimeout } from './real-time.js';
-import { Renewals } from './renewals.js';
+import { type Lifetime, Renewals } from './lifetime.js';
+import { clearTimeout, now, setTimeout } from '../../shared/real-time.js';
 
-const FAREWELL_TIMEOUT = 500;
+const CLOSE_TIMEOUT = 500;
 
 export interface SessionListener {
   /** There is a new connection. It has no watches, and requests on the last one may or may not have been applied. */
@@ -55,6 +55,10 @@ export class Session {
     return ready?.open ? ready : undefined;
   }
 
+  judgeTimeout(): Finding {
+    return this.#connector.judgeTimeout();
+  }
+
   /** By default it says why the last attempt to connect failed. */
   unavailable(cause = this.#connector.cause): BackendUnavailableError {
     const { settings, advice } = this.context;
@@ -99,7 +103,7 @@ export class Session {
     const answered =
       this.#connector.granted !== undefined &&
       (await new Promise<boolean>((resolve) => {
-        timer = setTimeout(resolve, FAREWELL_TIMEOUT, false);
+        timer = setTimeout(resolve, CLOSE_TIMEOUT, false);
         this.ping().then(
           () => resolve(true),
           () => resolve(false),

@@ -10,6 +10,16 @@ export interface StoredNode {
   readonly data: string;
 }
 
+const BATCH = 64;
+
+/** Makes a request for each item, a few at a time, so that this process's renewals don't wait behind thousands. */
+export async function inBatches<T, R>(items: readonly T[], request: (item: T) => Promise<R>): Promise<R[]> {
+  const replies: R[] = [];
+  for (let start = 0; start < items.length; start += BATCH)
+    replies.push(...(await Promise.all(items.slice(start, start + BATCH).map(request))));
+  return replies;
+}
+
 /** Reads and writes nodes through a session. A missing node is an answer; any other refusal rejects. */
 export class Tree {
   /** Nodes that may be ours and still open to anyone. */
@@ -30,6 +40,11 @@ export class Tree {
   async list(path: string): Promise<string[]> {
     const [code, names] = await this.session.call<[string[], Stat]>((to, reply) => to.list(path, reply));
     return this.#found(code, path) ? names : [];
+  }
+
+  /** Sends a write ahead of `read`, which brings a server that lags behind up to date. */
+  async upToDate<T>(read: () => Promise<T>): Promise<T> {
+    return (await Promise.all([this.session.ping(), read()]))[1];
   }
 
   /** False if it is missing, or if a `version` is given and it has another. */

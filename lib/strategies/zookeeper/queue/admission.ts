@@ -1,11 +1,10 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { LinkedQueue } from '../../../core/linked-queue.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
-import { soon } from '../client/real-time.js';
+import { soon } from '../../shared/real-time.js';
 import { listedBytes } from '../names.js';
 import * as limits from './limits.js';
-import type { QueueSession } from './queue-session.js';
-import type { SessionPool } from './session-pool.js';
+import type { QueueSession, SessionPool } from './sessions.js';
 import { type Phase, type TicketAdmission, ZooKeeperTicket } from './ticket.js';
 
 /**
@@ -120,12 +119,12 @@ export class Admission implements TicketAdmission {
     if (listing >= limits.LISTING_BYTES || this.#credit <= 0) return (this.#countQueue(), 'later');
 
     if (this.#session?.hasRoom(bytes)) return this.#session;
-    // Only one session's requests keep their order. And a node that is on its way out makes room.
+    // Requests keep their order only within one session, so those under way must be answered before another is used.
     if (asking > 0) return 'later';
     return this.pool.withRoom(bytes) ?? (leaving > 0 ? 'later' : limits.sessionsFull());
   }
 
-  /** Our tickets that have had no answer may have no node yet, so they are added. That errs on the high side. */
+  /** Counts the queue's nodes. It adds our unanswered tickets, which may have no node yet, so the count can only be too high. */
   #countQueue(): void {
     if (this.#counting || this.#failure) return;
     this.#counting = true;

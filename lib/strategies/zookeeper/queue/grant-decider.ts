@@ -1,14 +1,13 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { type Connection, NO_NODE, OK } from '../client/connection.js';
 import type { Stat } from '../client/driver.js';
-import { clearTimeout, now, setTimeout, soon } from '../client/real-time.js';
+import { clearTimeout, now, setTimeout, soon } from '../../shared/real-time.js';
 import type { Session } from '../client/session.js';
-import type { Holds } from '../kept/holds.js';
+import type { Holds } from '../holds.js';
 import { type LockNode, parseData, parseQueue } from '../names.js';
 import { type KnownNode, KnownQueue, type Survey } from './known-queue.js';
 import type { LockPath } from './lock-path.js';
 import type { ZooKeeperTicket } from './ticket.js';
-import { Waiters } from './waiters.js';
 
 /** Asking after one node costs about as much as listing this many. */
 const NAMES_PER_REQUEST = 32;
@@ -21,7 +20,7 @@ export interface DecidedQueue {
   readonly path: string;
   readonly lockPath: LockPath;
   readonly session: Session;
-  readonly holds: Holds;
+  holds(): Holds;
   /** Undefined while no request should be made. */
   readonly connection: Connection | undefined;
   /** Sets a listing against this process's tickets, and returns the names that count. */
@@ -33,22 +32,51 @@ export interface DecidedQueue {
 
 type Entry = KnownNode<ZooKeeperTicket>;
 
+/** The tickets that have a node in one queue and no grant, and which of them have yet to hear `busy`. */
+class Waiters {
+  readonly all = new Set<ZooKeeperTicket>();
+  readonly #unanswered = new Set<ZooKeeperTicket>();
+
+  add(ticket: ZooKeeperTicket): void {
+    this.all.add(ticket);
+    this.#unanswered.add(ticket);
+  }
+
+  delete(ticket: ZooKeeperTicket): void {
+    this.all.delete(ticket);
+    this.#unanswered.delete(ticket);
+  }
+
+  answerAgain(): void {
+    for (const ticket of this.all) this.#unanswered.add(ticket);
+  }
+
+  /** Tells those up to that sequence number that the key is busy. One that tries once then stops waiting. */
+  answerBusy(upTo: number): void {
+    for (const ticket of Array.from(this.#unanswered)) {
+      if (ticket.node!.sequence > upTo || !this.#unanswered.delete(ticket)) continue;
+      if (!ticket.request.queue) this.all.delete(ticket);
+      ticket.busy();
+    }
+  }
+}
+
 /**
  * Works out when it is the turn of this process's waiters for one key. Only the first waiter that is blocked watches
  * anything, and then only the nodes that block it.
  *
  * A waiter is granted when the known queue is complete up to it, the nodes ahead allow it, no node of another process has gone
- * since we last looked for holds, and its own node is known to be there.
+ * since we last checked for holds, and its own node is known to be there.
  */
 export class GrantDecider {
   readonly #known = new KnownQueue<ZooKeeperTicket>();
   readonly #waiters = new Waiters();
   /** Requests whose replies the next decision waits for. */
   #reading = 0;
-  /** Another process's node has gone: more may have, and it may have left a hold. */
+  /** Set when another process's node has gone. It may have left a hold, and more nodes may have gone with it. */
   #doubt = false;
   #justListed = false;
-  /** Of the lock's own node at the last listing. Every hold raises it. */
+  /** The version of the lock's path at the last listing. Every hold raises it. */
   #version = -1;
   /** Our first blocked waiter, once its watches are set. Until they fire, who comes and goes behind it changes nothing. */
   #settled: LockNode | undefined;
@@ -171,14 +199,14 @@ export class GrantDecider {
 
     const unchecked = holds.filter((entry) => entry.lasts <= now());
     if (unwatched.length === 0 && unchecked.length === 0) this.#waiters.answerBusy(Infinity);
-    // A listing shows as well as a watch that the blockers are there, and who tries once then needs no watch.
+    // A fresh listing also proves that the blockers are there, so a request that tries once needs no watch.
     else if (this.#justListed && unchecked.length === 0) this.#waiters.answerBusy(completeTo);
     if (!this.#waiters.all.has(blocked!.ticket!)) return this.schedule();
 
     if (unwatched.length + holds.length === 0 && survey.passed.at(-1) === blocked) this.#settled = blocked!.node;
     for (const entry of unwatched) this.watch(connection, entry.node.name);
     for (const entry of unchecked) this.#checkHold(connection, entry);
-    // Behind our own nodes alone, so get ready to take over with no round trip.
+    // Only our own nodes are ahead. Watching this one now lets it take over later with no round trip.
     if (foreign.length === 0 && !blocked!.watched) this.watch(connection, blocked!.node.name);
     clearTimeout(this.#holdTimer);
     if (holds.length > unchecked.length) {
@@ -216,7 +244,7 @@ export class GrantDecider {
     for (const entry of ahead) {
       connection.stat(this.#pathOf(entry), (code) => this.#answered(code) && code === NO_NODE && this.#gone(entry));
     }
-    // Last, because a holder raises the version before its node goes.
+    // This is read last, because a holder raises the version before its node goes.
     connection.stat(this.queue.path, (code, stat) => {
       if (!this.#answered(code)) return;
       if (code === OK && stat.version === this.#version) this.#doubt = false;
@@ -227,7 +255,8 @@ export class GrantDecider {
   /** A hold that is over is deleted, and its watch then tells us so. */
   #checkHold(connection: Connection, entry: Entry): void {
     this.#reading++;
-    void this.queue.holds
+    void this.queue
+      .holds()
       .remaining(this.#pathOf(entry), entry.node.until!)
       .then(
         (left) => void (entry.lasts = now() + left),

@@ -1,5 +1,25 @@
 import type { LockNode } from '../names.js';
-import { Discipline } from './discipline.js';
+
+/** Walks along a queue, one node after another, and tells which of the nodes ahead block the next one. */
+export class Discipline<P extends { readonly node: LockNode }> {
+  readonly passed: P[] = [];
+  #lastNotShared: P | undefined;
+  #lastNotLimited: P | undefined;
+
+  /** The nearest of the nodes passed that between them block `node`; none if it is granted. */
+  blockersOf({ kind, limit }: LockNode): P[] {
+    const rival =
+      kind === 'exclusive' ? this.passed.at(-1) : kind === 'shared' ? this.#lastNotShared : this.#lastNotLimited;
+    if (rival) return [rival];
+    return kind === 'limited' && this.passed.length >= limit ? this.passed.slice(-limit) : [];
+  }
+
+  pass(entry: P): void {
+    this.passed.push(entry);
+    if (entry.node.kind !== 'shared') this.#lastNotShared = entry;
+    if (entry.node.kind !== 'limited') this.#lastNotLimited = entry;
+  }
+}
 
 /** A node in the queue, and what this process knows about it. */
 export interface KnownNode<T> {
@@ -20,7 +40,7 @@ export interface Survey<T> {
   readonly blocked: KnownNode<T> | undefined;
   /** Until one of these goes, no other waiter becomes free. */
   readonly blockers: KnownNode<T>[];
-  /** Every node up to the last waiter that was looked at. */
+  /** Every node up to the last waiter that the survey reached. */
   readonly passed: KnownNode<T>[];
 }
 
@@ -73,7 +93,7 @@ export class KnownQueue<T> {
     this.completeTo = -1;
   }
 
-  /** Looks no further than it has to, so a long queue costs no more than a short one. */
+  /** Stops at the first waiter that nobody can pass, so a long queue costs no more than a short one. */
   survey(waiting: ReadonlySet<T>): Survey<T> {
     const discipline = new Discipline<KnownNode<T>>();
     const free: KnownNode<T>[] = [];

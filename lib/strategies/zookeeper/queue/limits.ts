@@ -16,7 +16,7 @@ export const WAITERS_LISTING_BYTES = LISTING_BYTES / 2;
 /** A process adds so many nodes to a queue before it first counts the queue, and as many again between counts. */
 export const UNCOUNTED_NODES = 32;
 
-/** What the core may leave unanswered. Renewals and releases are never further back than that in a session's requests. */
+/** What the core may leave unanswered. So a renewal or a release never waits behind more requests than this. */
 export const MAX_UNANSWERED = 128;
 
 export function sessionsFull(): BackendUnavailableError {
@@ -31,4 +31,37 @@ export function queueFull(nodes: number): BackendUnavailableError {
     `Its queue on ZooKeeper has ${nodes} nodes, and so has reached the limit of 1 MiB on listing them. ` +
       'Have fewer holders of this key at once.',
   );
+}
+
+/**
+ * Limits one session's unanswered creates. The core limits new requests, but not those that gathered during an outage or in
+ * a backlog, and a renewal or a release waits behind every create that was sent before it.
+ */
+export class CreateLimit {
+  room = MAX_UNANSWERED;
+  readonly #waiting = new Set<{ send(): void }>();
+
+  sent(): void {
+    this.room--;
+  }
+
+  answered(): void {
+    this.room++;
+    if (this.#waiting.size === 0) return;
+    for (const sender of this.#waiting) {
+      if (this.room <= 0) return;
+      this.#waiting.delete(sender);
+      sender.send();
+    }
+  }
+
+  whenRoom(sender: { send(): void }): void {
+    this.#waiting.add(sender);
+  }
+
+  /** What was sent on the last connection will never be answered. */
+  reset(): void {
+    this.room = MAX_UNANSWERED;
+    this.#waiting.clear();
+  }
 }

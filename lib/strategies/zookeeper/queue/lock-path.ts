@@ -1,3 +1,4 @@
+import { now } from '../../shared/real-time.js';
 import { type Connection, CONTAINER, NO_NODE, NODE_EXISTS, OK } from '../client/connection.js';
 import type { Stat } from '../client/driver.js';
 import type { Tree } from '../client/tree.js';
@@ -5,6 +6,8 @@ import { OUR_PATH } from '../names.js';
 
 /** After so many of our requests in a row with none of another's between them, we expect the next to be alone too. */
 const UNDISTURBED = 8;
+const MAX_IDLE_PATHS = 1000;
+const MAX_IDLE_TIME = 3000;
 
 /** Removes a lock's path if it is empty and this package made it. One that an administrator made is left, with its ACL. */
 export async function removeIfUnused(tree: Tree, path: string): Promise<void> {
@@ -55,7 +58,7 @@ export class LockPath {
   }
 
   /** Call just before the create of a node whose token `tokenFrom` is to give. */
-  look(connection: Connection): void {
+  readBefore(connection: Connection): void {
     if (this.#undisturbed >= UNDISTURBED) return;
     connection.stat(this.path, (code, stat) => {
       this.#undisturbed = code === OK && this.#changesUpTo(stat) === 0 ? this.#undisturbed + 1 : 0;
@@ -85,5 +88,38 @@ export class LockPath {
   /** `cversion` counts creates and deletes, and starts again with each incarnation of the path. */
   #changesUpTo({ czxid, cversion }: Stat): number | undefined {
     return this.#before?.czxid === czxid ? cversion - this.#before.cversion : undefined;
+  }
+}
+
+/**
+ * The paths of the keys that a session used last, which are left in place in case they are used again. Older ones are removed,
+ * since the server by itself removes no more than 10,000 a minute.
+ */
+export class IdlePaths {
+  /** The oldest comes first. */
+  readonly #paths = new Map<string, LockPath>();
+
+  constructor(private readonly tree: Tree) {}
+
+  take(path: string): LockPath {
+    const idle = this.#paths.get(path);
+    this.#paths.delete(path);
+    return idle ?? new LockPath(path, this.tree);
+  }
+
+  add(lockPath: LockPath): void {
+    lockPath.idleSince = now();
+    this.#paths.set(lockPath.path, lockPath);
+    if (this.#paths.size > MAX_IDLE_PATHS) this.removeOld();
+  }
+
+  removeOld(): void {
+    if (!this.tree.session.connection && this.#paths.size <= MAX_IDLE_PATHS) return;
+    const old = now() - MAX_IDLE_TIME;
+    for (const lockPath of this.#paths.values()) {
+      if (this.#paths.size <= MAX_IDLE_PATHS && lockPath.idleSince > old) return;
+      this.#paths.delete(lockPath.path);
+      lockPath.remove();
+    }
   }
 }

@@ -2,14 +2,13 @@ import { posix } from 'node:path';
 import { backOff } from '../../../core/server/back-off.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { type Connection, EPHEMERAL_SEQUENTIAL, NO_NODE, OK } from '../client/connection.js';
-import { clearTimeout, now, setTimeout } from '../client/real-time.js';
+import { clearTimeout, now, setTimeout } from '../../shared/real-time.js';
 import type { Session } from '../client/session.js';
 import type { Tree } from '../client/tree.js';
-import type { Holds } from '../kept/holds.js';
-import type { Leases } from '../kept/leases.js';
-import { describeHold, type LockNode, parseNode } from '../names.js';
-import type { CreateLimit } from './create-limit.js';
+import type { Grant, Holds } from '../holds.js';
+import { type LockNode, parseNode } from '../names.js';
 import { type DecidedQueue, GrantDecider } from './grant-decider.js';
+import type { CreateLimit } from './limits.js';
 import type { LockPath } from './lock-path.js';
 import type { TicketQueue, ZooKeeperTicket } from './ticket.js';
 
@@ -22,14 +21,15 @@ export interface QueueContext {
   readonly owner: string;
   /** How the name of each of our request nodes begins. */
   readonly signature: string;
-  kept(): { holds: Holds; leases: Leases };
+  /** Holds are made through the main session, whichever session has the holder's node. */
+  holds(): Holds;
   gone(ticket: ZooKeeperTicket): void;
   emptied(queue: LockQueue): void;
 }
 
 /** One session's tickets for one key. It creates and deletes their nodes, and finds them again after a disconnect. */
 export class LockQueue implements TicketQueue, DecidedQueue {
-  /** By stem, until they are gone. */
+  /** The tickets that are not gone yet, by their stem. */
   readonly #tickets = new Map<string, ZooKeeperTicket>();
   readonly #decider = new GrantDecider(this);
   #unsent: ZooKeeperTicket[] = [];
@@ -54,8 +54,8 @@ export class LockQueue implements TicketQueue, DecidedQueue {
     return this.context.session;
   }
 
-  get holds(): Holds {
-    return this.context.kept().holds;
+  holds(): Holds {
+    return this.context.holds();
   }
 
   get connection(): Connection | undefined {
@@ -84,12 +84,9 @@ export class LockQueue implements TicketQueue, DecidedQueue {
     return done;
   }
 
-  async keep(ticket: ZooKeeperTicket, ms: number, as: Parameters<TicketQueue['keep']>[2]): Promise<boolean> {
-    const [{ holds, leases }, { token }, node] = [this.context.kept(), ticket, ticket.node!];
+  async keep(ticket: ZooKeeperTicket, makeHold: (grant: Grant) => Promise<boolean>): Promise<boolean> {
     try {
-      if (as === 'hold') return (await holds.add(this.path, node, token, ms, describeHold(token))) !== undefined;
-      if (as === 'lease again' && (await leases.change(this.path, token, ms))) return true;
-      return await leases.start(this.path, node, token, ms);
+      return await makeHold({ lock: this.path, node: ticket.node!, token: ticket.token });
     } finally {
       this.#decider.distrust();
     }
@@ -191,7 +188,7 @@ export class LockQueue implements TicketQueue, DecidedQueue {
 
     // With no rival, all that a grant needs comes in this one round trip.
     const due = this.#unsent.splice(0, first || lockPath.mayBeMissing ? 1 : creates.room);
-    if (first) lockPath.look(connection);
+    if (first) lockPath.readBefore(connection);
     if (lockPath.mayBeMissing) this.#createPath(connection);
     for (const ticket of due) this.#create(connection, ticket);
     if (first) this.#decider.list(connection, due[0]);

@@ -1,10 +1,11 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, Ticket, TicketObserver } from '../../../core/strategy.js';
-import { onGlobalClock } from '../client/real-time.js';
-import type { Renewable } from '../client/renewals.js';
+import { onGlobalClock } from '../../shared/real-time.js';
+import type { Renewable } from '../client/lifetime.js';
 import type { Session } from '../client/session.js';
-import type { LockNode } from '../names.js';
+import type { Grant, Holds } from '../holds.js';
+import { describeHold, type LockNode } from '../names.js';
 
 /** How a ticket counts among its key's tickets. In the `backlog` it has no queue yet; one that is `blocked` heard `busy`. */
 export type Phase = 'backlog' | 'asking' | 'blocked' | 'answered' | 'leaving' | 'gone';
@@ -18,8 +19,8 @@ export interface TicketAdmission {
 /** What a ticket needs of the queue that it is in. */
 export interface TicketQueue {
   readonly session: Session;
-  /** Keeps the ticket's key taken for `ms`. False if its grant is gone. */
-  keep(ticket: ZooKeeperTicket, ms: number, as: 'hold' | 'lease' | 'lease again'): Promise<boolean>;
+  holds(): Holds;
+  keep(ticket: ZooKeeperTicket, makeHold: (grant: Grant) => Promise<boolean>): Promise<boolean>;
   leave(ticket: ZooKeeperTicket): Promise<void>;
 }
 
@@ -41,7 +42,6 @@ export class ZooKeeperTicket implements Ticket, Renewable {
   departure: { done: Promise<void>; resolve(): void; reject(error: BackendUnavailableError): void } | undefined;
   /** Holds that are being made. The node has to stay until they are there. */
   #keeping: Promise<unknown> | undefined;
-  #leased = false;
 
   constructor(
     readonly request: LockRequest,
@@ -65,13 +65,17 @@ export class ZooKeeperTicket implements Ticket, Renewable {
   }
 
   async keep(ms: number): Promise<void> {
-    await this.#keep(ms, 'hold');
+    await this.keepWith(async (grant) => !!(await this.queue!.holds().add(grant, ms, describeHold(grant.token))));
   }
 
-  becomeLease(ms: number): Promise<boolean> {
-    const as = this.#leased ? 'lease again' : 'lease';
-    this.#leased = true;
-    return this.#keep(ms, as);
+  /** Runs `makeHold` while the node is still there, after any earlier one. False, from either, means that the grant is gone. */
+  async keepWith(makeHold: (grant: Grant) => Promise<boolean>): Promise<boolean> {
+    if (this.state !== 'granted' || !this.observer) return false;
+    const keep = (): Promise<boolean> => this.queue!.keep(this, makeHold);
+    const kept = this.#keeping ? this.#keeping.then(keep) : keep();
+    this.#keeping = kept.catch(() => {});
+    if (!(await kept)) this.lose();
+    return kept;
   }
 
   release(): Promise<void> {
@@ -120,15 +124,6 @@ export class ZooKeeperTicket implements Ticket, Renewable {
     const { observer } = this;
     this.#silence();
     observer?.lost(reason);
-  }
-
-  async #keep(ms: number, as: Parameters<TicketQueue['keep']>[2]): Promise<boolean> {
-    if (this.state !== 'granted' || !this.observer) return false;
-    const keep = (): Promise<boolean> => this.queue!.keep(this, ms, as);
-    const kept = this.#keeping ? this.#keeping.then(keep) : keep();
-    this.#keeping = kept.catch(() => {});
-    if (!(await kept)) this.lose();
-    return kept;
   }
 
   #silence(): void {

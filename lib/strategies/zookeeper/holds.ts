@@ -1,13 +1,22 @@
 import { randomUUID } from 'node:crypto';
 import { posix } from 'node:path';
-import { clearTimeout, setTimeout } from '../client/real-time.js';
-import type { Tree } from '../client/tree.js';
-import type { Home } from '../home.js';
-import { holdName, indexEntryOf, type LockNode, parseData } from '../names.js';
-import { removeIfUnused } from '../queue/lock-path.js';
+import { clearTimeout, setTimeout } from '../shared/real-time.js';
+import type { Tree } from './client/tree.js';
+import type { Home } from './home.js';
+import { holdName, indexEntryOf, type LockNode, parseData } from './names.js';
+import { removeIfUnused } from './queue/lock-path.js';
 
-/** How long a sweep leaves a hold that is over to the process that made it. */
-const GRACE = 1000;
+/** A sweep gives the process that made a hold this long after its end to remove it. */
+const SWEEP_DELAY = 1000;
+/** Node runs a longer timer at once. */
+const LONGEST_TIMER = 2 ** 31 - 1;
+
+/** A granted request: its lock's path, its node there, and its token. */
+export interface Grant {
+  readonly lock: string;
+  readonly node: LockNode;
+  readonly token: number;
+}
 
 /**
  * Serves `holdAtLeast` and leases. A hold is a persistent node in a lock's queue, so it outlasts its session and someone has to
@@ -15,7 +24,7 @@ const GRACE = 1000;
  * through an index. No hold's name is ever used twice, so removing one twice is harmless.
  */
 export class Holds {
-  /** By the path of the hold, or for the sweep of the index. */
+  /** Each hold's timer is under its path, and the sweep's is under the path of the index. */
   readonly #timers = new Map<string, NodeJS.Timeout>();
   #indexExists = false;
   #closed = false;
@@ -26,8 +35,8 @@ export class Holds {
   ) {}
 
   /** Keeps the holder's place for `ms`, and gives the hold's path. If the grant is gone or revoked, nothing is kept. */
-  async add(lock: string, holder: LockNode, token: number, ms: number, data: string): Promise<string | undefined> {
-    const [hold, own] = await this.place(lock, holder, ms, data, () => this.tree.get(`${lock}/${holder.name}`));
+  async add({ lock, node, token }: Grant, ms: number, data: string): Promise<string | undefined> {
+    const [hold, own] = await this.place(lock, node, ms, data, () => this.tree.get(`${lock}/${node.name}`));
     if (own?.stat.czxid === token && !parseData(own.data).revoked) return hold;
     await this.remove(hold);
     return undefined;
@@ -102,7 +111,7 @@ export class Holds {
     const now = await this.home.now();
     for (const name of names) {
       const overdue = now - Number.parseInt(name);
-      const entry = overdue > GRACE && (await this.tree.get(`${this.#index}/${name}`));
+      const entry = overdue > SWEEP_DELAY && (await this.tree.get(`${this.#index}/${name}`));
       if (!entry) continue;
       // An entry names a hold, and can have nothing else deleted.
       if (indexEntryOf(posix.basename(entry.data)) !== name) await this.tree.delete(`${this.#index}/${name}`);
@@ -114,8 +123,8 @@ export class Holds {
   }
 
   #after(path: string, ms: number, work: () => Promise<unknown>): void {
-    if (this.#closed) return;
-    // What an outage leaves undone falls to a later sweep.
+    // A later sweep removes a hold that outlasts a timer, and one that an outage has left behind.
+    if (this.#closed || ms > LONGEST_TIMER) return;
     this.#timers.set(
       path,
       setTimeout(() => void work().catch(() => {}), ms),

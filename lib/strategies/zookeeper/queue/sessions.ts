@@ -1,23 +1,22 @@
 import { randomUUID } from 'node:crypto';
 import type { Access } from '../client/access.js';
 import type { ClientContext } from '../client/connector.js';
-import { now } from '../client/real-time.js';
+import { clearInterval, now, setInterval } from '../../shared/real-time.js';
 import { Session } from '../client/session.js';
 import { Tree } from '../client/tree.js';
-import type { Holds } from '../kept/holds.js';
-import type { Leases } from '../kept/leases.js';
+import type { Holds } from '../holds.js';
 import { describeRequest, requestStem } from '../names.js';
-import { CreateLimit } from './create-limit.js';
-import { IdlePaths } from './idle-paths.js';
-import { SESSION_BYTES } from './limits.js';
+import { CreateLimit, MAX_SESSIONS, SESSION_BYTES } from './limits.js';
+import { IdlePaths } from './lock-path.js';
 import { LockQueue, type QueueContext } from './lock-queue.js';
 import type { ZooKeeperTicket } from './ticket.js';
 
-/** What keeps keys taken beyond a session. It works through the main session, whichever has the holder's node. */
-export interface KeptKeys {
-  readonly holds: Holds;
-  readonly leases: Leases;
-}
+const TIDY_INTERVAL = 1000;
+/** How long an extra session stays open with no nodes. It is longer than idle paths are kept, so none is left behind. */
+const IDLE_TIME = 5000;
+const ADVICE =
+  'This process needs another session, since one may hold only so many locks. If its first is connected, raise the ' +
+  "server's maxClientCnxns.";
 
 /** One session, with a queue for each key in which it has nodes. It takes our other sessions' nodes for another process's. */
 export class QueueSession implements QueueContext {
@@ -33,7 +32,6 @@ export class QueueSession implements QueueContext {
   bytes = 0;
   usedAt = now();
   retired = false;
-  onConnected: (() => void) | undefined;
   /** By path. */
   readonly #queues = new Map<string, LockQueue>();
   #requests = 0;
@@ -41,14 +39,13 @@ export class QueueSession implements QueueContext {
   constructor(
     client: ClientContext,
     access: Access,
-    readonly kept: () => KeptKeys,
+    readonly holds: () => Holds,
   ) {
     this.session = new Session(client, {
       connected: (connection) => {
         this.tree.connected();
         this.creates.reset();
         this.#each((queue) => queue.connected(connection));
-        this.onConnected?.();
       },
       unreachable: (error) => this.#each((queue) => queue.unreachable(error)),
       expired: () => this.#each((queue) => queue.expired()),
@@ -97,8 +94,53 @@ export class QueueSession implements QueueContext {
     this.#queues.clear();
   }
 
-  /** Observers may add queues meanwhile, which are not for this step. */
+  /** Goes over a copy, since an observer may add a queue meanwhile. */
   #each(step: (queue: LockQueue) => void): void {
     for (const queue of Array.from(this.#queues.values())) step(queue);
+  }
+}
+
+/** An application's sessions: the main one, and more while its nodes don't fit in that. */
+export class SessionPool {
+  readonly main: QueueSession;
+  #sessions: QueueSession[];
+  #closed = false;
+  readonly #timer = setInterval(() => this.#tidy(), TIDY_INTERVAL);
+
+  constructor(
+    private readonly client: ClientContext,
+    private readonly access: Access,
+    private readonly holds: () => Holds,
+  ) {
+    this.#sessions = [(this.main = new QueueSession(client, access, holds))];
+  }
+
+  get bytes(): number {
+    return this.#sessions.reduce((sum, { bytes }) => sum + bytes, 0);
+  }
+
+  /** A session that has room for a node of that size, unless the limit is reached. */
+  withRoom(bytes: number): QueueSession | undefined {
+    if (this.#closed || this.main.hasRoom(bytes)) return this.main;
+    const found = this.#sessions.find((session) => session.hasRoom(bytes));
+    if (found || this.#sessions.length === MAX_SESSIONS) return found;
+    // Only the main session logs, or each warning about the servers would be repeated.
+    const client = { ...this.client, logger: { log() {}, warn() {} }, advice: ADVICE };
+    this.#sessions.push(new QueueSession(client, this.access, this.holds));
+    return this.#sessions.at(-1);
+  }
+
+  async close(): Promise<void> {
+    this.#closed = true;
+    clearInterval(this.#timer);
+    await Promise.all(this.#sessions.map((session) => session.close()));
+  }
+
+  #tidy(): void {
+    for (const session of this.#sessions) {
+      session.idlePaths.removeOld();
+      if (session !== this.main && session.bytes === 0 && now() - session.usedAt > IDLE_TIME) session.retire();
+    }
+    this.#sessions = this.#sessions.filter(({ retired }) => !retired);
   }
 }
