@@ -8,7 +8,7 @@ import {
   type Span,
   type Tracer,
 } from '@opentelemetry/api';
-import type { CallTracer, TracedCall } from '../core/lock/call-tracing.js';
+import type { CallTracer, TracedCall, TracedOnce } from '../core/lock/call-tracing.js';
 import { ATTRIBUTES, type Instruments } from './instruments.js';
 
 type Settlement = Parameters<CallTracer['settled']>[0];
@@ -29,7 +29,7 @@ export function guarded(record: () => void): void {
 }
 
 /** `type` is the error's name. */
-export function markFailed(span: Span, type: unknown): void {
+function markFailed(span: Span, type: unknown): void {
   span.setAttribute(ATTRIBUTES.errorType, typeof type === 'string' ? type : '_OTHER');
   span.setStatus({ code: SpanStatusCode.ERROR });
 }
@@ -120,4 +120,23 @@ export class CallRecorder implements CallTracer {
     if (this.#stage === 'released') return 'error';
     return REFUSALS.get((settlement.error as { code?: unknown } | undefined)?.code) ?? 'cancelled';
   }
+}
+
+/** Puts a span around a call of `once`. One that waits for another's result takes no lock, and would otherwise leave a gap. */
+export function traceOnce(call: TracedOnce, name: string, tracer: Tracer): void {
+  const { run, strategy, system } = call;
+  const attributes = { [ATTRIBUTES.name]: name, [ATTRIBUTES.strategy]: strategy, [ATTRIBUTES.system]: system };
+  const span = tracer.startSpan(`once ${name}`, { attributes });
+  call.run = async () => {
+    try {
+      const result = await context.with(trace.setSpan(context.active(), span), run);
+      span.setAttribute(ATTRIBUTES.replayed, !call.ran());
+      return result;
+    } catch (error) {
+      markFailed(span, (error as Error | undefined)?.name);
+      throw error;
+    } finally {
+      guarded(() => span.end());
+    }
+  };
 }

@@ -1,5 +1,13 @@
 import type { Channel } from 'node:diagnostics_channel';
-import { metrics, trace, type MeterProvider, type Tracer, type TracerProvider } from '@opentelemetry/api';
+import {
+  metrics,
+  trace,
+  type Attributes,
+  type MeterProvider,
+  type ObservableResult,
+  type Tracer,
+  type TracerProvider,
+} from '@opentelemetry/api';
 import {
   callChannel,
   onceChannel,
@@ -8,11 +16,15 @@ import {
   type TracedOnce,
 } from '../core/lock/call-tracing.js';
 import { channels } from '../core/lock/lock.events.js';
+import { overdueChannel, runChannel, type JobDelay } from '../core/ticks/job.js';
 import { VERSION } from '../core/version.js';
-import { CallRecorder, guarded } from './call-recorder.js';
-import { ATTRIBUTES, createInstruments, type Instruments } from './instruments.js';
-import { LockNames } from './lock-names.js';
-import { traceOnce } from './once-span.js';
+import { CallRecorder, guarded, traceOnce } from './call-recorder.js';
+import { ATTRIBUTES, createInstruments, LockNames, type Instruments } from './instruments.js';
+
+const attributesOf = ({ name, strategy }: JobDelay): Attributes => ({
+  [ATTRIBUTES.name]: name,
+  [ATTRIBUTES.strategy]: strategy,
+});
 
 /**
  * Spans and metrics for every lock call of this process. Put it into an OpenTelemetry SDK's `instrumentations`, or call
@@ -31,6 +43,7 @@ export class DistributedInstrumentation {
     [callChannel, (call) => guarded(() => this.#follow(call as TracedCall))],
     [onceChannel, (call) => guarded(() => this.#followOnce(call as TracedOnce))],
     [outageChannel, (event) => guarded(() => this.#count('outages', event))],
+    [runChannel, (delay) => guarded(() => this.#recordRun(delay as JobDelay))],
     [channels.lost, (event) => guarded(() => this.#count('losses', event))],
   ]);
 
@@ -38,6 +51,8 @@ export class DistributedInstrumentation {
   enable(): void {
     if (!this.#enabled) for (const [channel, listener] of this.#listeners) channel.subscribe(listener);
     this.#enabled = true;
+    // The gauge has to exist even if no job ever gets to run.
+    guarded(() => this.#instruments());
   }
 
   /** Records no new calls. Those under way are followed to their end. */
@@ -52,6 +67,7 @@ export class DistributedInstrumentation {
 
   setMeterProvider(provider: MeterProvider): void {
     this.#meterProvider = provider;
+    guarded(() => this.#instruments());
   }
 
   getConfig(): { enabled?: boolean } {
@@ -80,12 +96,23 @@ export class DistributedInstrumentation {
     this.#instruments()[counter].add(1, { [ATTRIBUTES.strategy]: (event as { strategy: string }).strategy });
   }
 
+  #recordRun(delay: JobDelay): void {
+    this.#instruments().jobDelay.record(delay.ms / 1000, attributesOf(delay));
+  }
+
+  readonly #observeJobs = (gauge: ObservableResult): void => {
+    if (this.#enabled)
+      overdueChannel.publish((delay: JobDelay) => guarded(() => gauge.observe(delay.ms / 1000, attributesOf(delay))));
+  };
+
   /** Looked up at each use: a meter that was taken before the SDK started would stay silent for good. */
   #instruments(): Instruments {
     const provider = this.#meterProvider ?? metrics.getMeterProvider();
     if (this.#made?.provider !== provider) {
       const meter = provider.getMeter(this.instrumentationName, this.instrumentationVersion);
+      this.#made?.instruments.jobOverdue.removeCallback(this.#observeJobs);
       this.#made = { provider, instruments: createInstruments(meter) };
+      this.#made.instruments.jobOverdue.addCallback(this.#observeJobs);
     }
     return this.#made.instruments;
   }

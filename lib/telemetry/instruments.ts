@@ -1,4 +1,12 @@
-import { ValueType, type Counter, type Histogram, type Meter, type UpDownCounter } from '@opentelemetry/api';
+import {
+  ValueType,
+  type Counter,
+  type Histogram,
+  type Meter,
+  type ObservableGauge,
+  type UpDownCounter,
+} from '@opentelemetry/api';
+import type { TracedCall } from '../core/lock/call-tracing.js';
 
 export const ATTRIBUTES = {
   name: 'nestjs_distributed.lock.name',
@@ -18,12 +26,21 @@ export interface Instruments {
   readonly calls: Counter;
   readonly losses: Counter;
   readonly outages: Counter;
+  readonly jobDelay: Histogram;
+  readonly jobOverdue: ObservableGauge;
 }
 
 /** In seconds. The SDK's own buckets are made for milliseconds, and would put nearly every call into the first. */
 const BUCKETS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300];
 
-const seconds = (description: string) => ({ description, unit: 's', advice: { explicitBucketBoundaries: BUCKETS } });
+/** A tick that was missed can be hours late. */
+const JOB_BUCKETS = [...BUCKETS, 900, 3600, 21_600, 86_400];
+
+const seconds = (description: string, buckets = BUCKETS) => ({
+  description,
+  unit: 's',
+  advice: { explicitBucketBoundaries: buckets },
+});
 const count = (unit: string, description: string) => ({ description, unit, valueType: ValueType.INT });
 
 export function createInstruments(meter: Meter): Instruments {
@@ -53,5 +70,30 @@ export function createInstruments(meter: Meter): Instruments {
       'nestjs_distributed.outages',
       count('{outage}', 'Times that a server stopped serving lock requests or renewals.'),
     ),
+    jobDelay: meter.createHistogram(
+      'nestjs_distributed.job.delay',
+      seconds('How long after its tick a run of a scheduled job began.', JOB_BUCKETS),
+    ),
+    jobOverdue: meter.createObservableGauge('nestjs_distributed.job.overdue', {
+      description: 'For how long a scheduled job has had a tick that is due and not done.',
+      unit: 's',
+    }),
   };
+}
+
+const MAX_PREFIXES = 50;
+/** A word before the first colon. With a digit, a dot or an @ it might be an id or an address. */
+const PREFIX = /^[a-z][a-z_-]{0,31}(?=:)/i;
+
+/** Names calls for spans and metrics. However many keys there are, the names are few, and none is made of a whole key. */
+export class LockNames {
+  readonly #byPrefix = new Map<string, string>();
+
+  of({ label, keys }: Pick<TracedCall, 'label' | 'keys'>): string {
+    if (label !== undefined) return label;
+    const prefix = PREFIX.exec(keys[0]!)?.[0];
+    if (prefix === undefined) return '*';
+    if (this.#byPrefix.size < MAX_PREFIXES && !this.#byPrefix.has(prefix)) this.#byPrefix.set(prefix, `${prefix}:*`);
+    return this.#byPrefix.get(prefix) ?? '*';
+  }
 }

@@ -1,3 +1,4 @@
+import { types } from 'node:util';
 import type { DistributedOptions } from '../core/distributed.options.js';
 import { InvalidLockKeyError } from '../core/errors.js';
 import { bind } from '../nest/binding/binding.js';
@@ -10,6 +11,9 @@ import { Runtime } from '../core/runtime.js';
 import { predictableIds } from '../core/snowflake/predictable-ids.js';
 import { snowflakeSettings } from '../core/snowflake/snowflake.options.js';
 import type { SnowflakeService } from '../core/snowflake/snowflake.service.js';
+import type { Tick } from '../core/ticks/job.js';
+import { decoratedMethodsOf } from '../nest/decorators/decorated-methods.js';
+import { jobOf } from '../nest/decorators/once-per-tick.decorator.js';
 import { TestLocker } from './test-locker.js';
 
 /** As in `DistributedModule.forRoot`, except that `shutdownTimeout` is 0 by default. */
@@ -64,13 +68,31 @@ export class DistributedTestKit {
     return () => this.#locker.setAvailable(true);
   }
 
+  /**
+   * Runs a `@OncePerTick` method for the tick that is `due`, under its lock, and settles as the method does. The job's record is
+   * left alone, so the same tick can be run again.
+   */
+  async runTick<Name extends string, Result>(
+    instance: Record<NoInfer<Name>, (tick: Tick, lock: never) => PromiseLike<Result>>,
+    name: Name,
+    due: Date = new Date(),
+  ): Promise<Result> {
+    if (typeof instance !== 'object' || instance === null)
+      throw invalid("runTick's first argument", instance, 'an object, such as module.get(Billing)');
+    const method = decoratedMethodsOf(instance).find((each) => each.name === name && each.decorator === '@OncePerTick');
+    if (!method) throw invalid("runTick's second argument", name, 'the name of a method that has @OncePerTick');
+    if (!types.isDate(due)) throw invalid("runTick's third argument", due, 'a Date');
+    const { key, settings, run } = jobOf(this.#locker, instance, method);
+    return (await this.#locker.run(key, settings, (lock) => run({ due }, lock))) as Result;
+  }
+
   /** Ends the locks that are still held, and their timers. Closing a testing module does this for its kit. */
   close(): Promise<void> {
     return this.runtime.close();
   }
 }
 
-/** Makes the `@WithLock` methods of an object made with `new` work, on `kit` or on a kit of its own. Returns the object. */
+/** Makes the decorated methods of an object made with `new` work, on `kit` or on a kit of its own. Returns the object. */
 export function bindLocks<T extends object>(instance: T, kit: DistributedTestKit = new DistributedTestKit()): T {
   if (typeof instance !== 'object' || instance === null)
     throw invalid("bindLocks's first argument", instance, 'an object, such as new OrdersService()');

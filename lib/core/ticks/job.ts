@@ -373,7 +373,7 @@ export class Job {
       const written = encodeTickRecord(record);
       return written === text ? undefined : written;
     };
-    await this.#settings.strategy.ask(key, (backend) => backend.ticks!.update(key, replace));
+    await this.#settings.strategy.ask(lock ? 'holder' : 'new', key, (backend) => backend.ticks!.update(key, replace));
     this.#checkClock(last.skew);
     for (const [level, message] of last.messages) this.#log(level, message);
     this.#outcome = undefined;

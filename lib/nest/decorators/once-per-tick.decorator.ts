@@ -70,12 +70,12 @@ export function jobOf(locker: Locker, instance: object, method: DecoratedMethod)
   return {
     key,
     catchUp,
-    settings: { ...locker.settings(lockOptions), label },
+    settings: { ...locker.settings(lockOptions), maxHold: Infinity, label },
     // The call goes through the object, so that decorators above ours, such as a transaction's, run under the lock too.
     async run(tick, lock) {
       running.set(tick, key);
       try {
-        await (instance as Record<string | symbol, JobDefinition['run']>)[name]!(tick, lock);
+        return await (instance as Record<string | symbol, JobDefinition['run']>)[name]!(tick, lock);
       } finally {
         running.delete(tick);
       }
