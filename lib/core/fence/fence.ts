@@ -3,14 +3,16 @@ import { quote } from '../lock/keys.js';
 import { CallLock, type Lock } from '../lock/lock.js';
 import type { Locker } from '../lock/locker.js';
 import { integer, invalid, optionsOf } from '../option-checks.js';
-import { diagnose } from './database-errors.js';
-import { dialectOf, fenceStatement, tableOf, type FenceDialect } from './statements.js';
+import { textHash } from '../text-hash.js';
+import { diagnose, dialectOf, Table, tableOf, type FenceDialect, type RunSql } from '../transaction/sql.js';
+import { currentTransaction, queryOf } from '../transaction/transaction.js';
+import { FENCE_TABLE, hasStaleSnapshot, recordTokens } from './statements.js';
 
 /** The options of `locks.fence`. */
 export interface FenceOptions {
-  /** `'postgres'` by default. */
+  /** By default that of the current transaction, or else `'postgres'`. */
   dialect?: FenceDialect;
-  /** The table that `fenceSchema` made. `'distributed_fence'` by default. */
+  /** The table that `fenceSchema` made. `'distributed_fence'` by default. Each namespace needs its own. */
   table?: string;
   /** Raise it when tokens start again, as on a new strategy. Instances with a lower one are then refused. 0 by default. */
   generation?: number;
@@ -18,16 +20,16 @@ export interface FenceOptions {
   lock?: Lock;
 }
 
-/** A transaction may sit idle for its lock's ttl, but at least this long, so that a short ttl doesn't end a healthy one. */
-const MIN_IDLE_LIMIT = 5000;
-
-/** @internal */
-export async function fence(locker: Locker, run: (sql: string) => unknown, options: unknown = {}): Promise<void> {
-  if (typeof run !== 'function')
-    throw invalid("fence's first argument", run, 'a function that runs SQL, such as (sql) => manager.query(sql)');
+/** Takes `(run, options)`, or `(options)` for the current transaction. @internal */
+export async function fence(locker: Locker, first: unknown, second?: unknown): Promise<void> {
+  const run = typeof first === 'function' ? (first as RunSql) : undefined;
+  if (!run && first !== undefined && (second !== undefined || typeof first !== 'object'))
+    throw invalid("fence's first argument", first, 'a function that runs SQL, such as (sql) => manager.query(sql)');
+  const options = (run ? second : (first ?? second)) ?? {};
   const given = optionsOf("fence's options", options, ['dialect', 'table', 'generation', 'lock']);
-  const dialect = dialectOf("dialect in fence's options", given.dialect ?? 'postgres');
-  const table = tableOf("table in fence's options", given.table, dialect);
+  const transaction = currentTransaction();
+  const dialect = dialectOf("dialect in fence's options", given.dialect ?? transaction?.source.dialect ?? 'postgres');
+  const name = tableOf("table in fence's options", given.table ?? FENCE_TABLE);
   const generation = integer("generation in fence's options", given.generation ?? 0, 0, Number.MAX_SAFE_INTEGER);
   const lock = lockToFence(given.lock === undefined ? locker.current() : given.lock);
   const keyLocks = lock.keys.map((key) => lock.keyLockOf(key));
@@ -37,14 +39,28 @@ export async function fence(locker: Locker, run: (sql: string) => unknown, optio
         'may write. Take an exclusive lock for the write.',
     );
   }
-  const keys = keyLocks.map(({ request: { key, kind }, token }) => ({ key, token, exclusive: kind === 'exclusive' }));
-  const idleLimit = Math.max(MIN_IDLE_LIMIT, ...keyLocks.map(({ request }) => request.ttl));
+  const query = run ?? queryOf(transaction, 'fence()', 'Call it in a @Transactional method', 'fence(%)');
+  const table = new Table('fence', name, dialect, query);
+  // Sorted, so that all transactions lock their rows in one order.
+  const keys = keyLocks
+    .map(({ request: { key, kind }, token }) => ({ hash: textHash(key), token, exclusive: kind === 'exclusive' }))
+    .toSorted((a, b) => (a.hash < b.hash ? -1 : 1));
 
   lock.assertHeld();
+  await table.requireTransaction();
+  const stale = dialect === 'mysql' && (await hasStaleSnapshot(table, keys));
+  let refusal: Error | undefined;
   try {
-    await run(fenceStatement(keys, { dialect, table, generation }, idleLimit));
+    await recordTokens(table, keys, generation, Math.max(...keyLocks.map(({ request }) => request.ttl)));
+    if (stale) refusal = staleSnapshot(lock);
   } catch (cause) {
-    throw explain(cause, lock, dialect, table);
+    if (diagnose(cause) !== 'overtaken') throw cause;
+    refusal = overtaken(lock, table, cause);
+  }
+  if (refusal) {
+    // MySQL would let the transaction commit if the caller caught the error. `run` may well use another transaction.
+    if (transaction && !run) transaction.refusal = refusal;
+    throw refusal;
   }
   // A successor's row may have been pruned since, or the statement may have waited for a long time.
   lock.assertHeld();
@@ -59,25 +75,23 @@ function lockToFence(lock: unknown): CallLock {
   );
 }
 
-function explain(cause: unknown, lock: CallLock, dialect: FenceDialect, table: string): unknown {
-  switch (diagnose(cause)) {
-    case 'overtaken':
-      return new LockLostError(
-        `The database has seen a later holder of ${lock.keys.map(quote).join(' or ')}, so this transaction must roll back. ` +
-          'If that happens to every call, tokens have started again, as after a change of strategy: raise generation.',
-        { cause, ...lock.call },
-      );
-    case 'noTable':
-      return new InvalidOptionsError(
-        `The fence's table ${table} doesn't exist. Run the SQL of fenceSchema('${dialect}') in a migration.`,
-        { cause },
-      );
-    case 'syntax':
-      return new InvalidOptionsError(
-        `The database can't read the fence's statement, which is written for ${dialect}. Set dialect to 'postgres' or 'mysql'.`,
-        { cause },
-      );
-    default:
-      return cause;
-  }
+function overtaken(lock: CallLock, table: Table, cause: unknown): LockLostError {
+  const advice =
+    ` If this keeps happening, ${table.name} has tokens from another source. If two namespaces or lock servers use ` +
+    'that table, give each a table of its own, with the option table. Only if one has replaced the other for good, ' +
+    'set a higher generation.';
+  return new LockLostError(
+    `The database has seen a later holder of ${lock.keys.map(quote).join(' or ')}, so this transaction must roll back.` +
+      (lock.held ? advice : ''),
+    { cause, ...lock.call },
+  );
+}
+
+function staleSnapshot(lock: CallLock): LockLostError {
+  return new LockLostError(
+    `This transaction read before it had the lock ${lock.keys.map(quote).join(' and ')}, and its snapshot lacks what ` +
+      'the last holder has committed since, so it must roll back. Try it again. To avoid this, take the lock and call ' +
+      'fence() before the first read, or use the isolation level READ COMMITTED.',
+    lock.call,
+  );
 }

@@ -1,20 +1,21 @@
-import { invalid, oneOf, text } from '../option-checks.js';
-import { textHash } from '../text-hash.js';
-
-/** `'mysql'` is also for MariaDB. */
-export type FenceDialect = 'postgres' | 'mysql';
+import { dialectOf, limitIdleTime, quoteTable, tableOf, type FenceDialect, type Table } from '../transaction/sql.js';
 
 /** One key of a lock, as the fence sees it. */
 export interface FencedKey {
-  readonly key: string;
+  readonly hash: string;
   readonly token: number;
   readonly exclusive: boolean;
 }
 
+export { dialectOf, type FenceDialect };
+
+export const FENCE_TABLE = 'distributed_fence';
+
 /** The SQL that makes the table for `locks.fence`, for a migration. It is one statement, and safe to repeat. */
-export function fenceSchema(dialect: FenceDialect, table?: string): string {
-  const mysql = dialectOf('dialect', dialect) === 'mysql';
-  return `CREATE TABLE IF NOT EXISTS ${tableOf('table', table, mysql ? 'mysql' : 'postgres')} (
+export function fenceSchema(dialect: FenceDialect, table: string = FENCE_TABLE): string {
+  const checked = dialectOf('dialect', dialect);
+  const mysql = checked === 'mysql';
+  return `CREATE TABLE IF NOT EXISTS ${quoteTable(tableOf('table', table), checked)} (
   key_hash ${mysql ? 'CHAR(64) CHARACTER SET ascii' : 'TEXT COLLATE "C"'} PRIMARY KEY,
   generation BIGINT NOT NULL,
   token BIGINT NOT NULL,
@@ -23,40 +24,41 @@ export function fenceSchema(dialect: FenceDialect, table?: string): string {
 )${mysql ? ' ENGINE = InnoDB' : ''};`;
 }
 
-export function dialectOf(name: string, value: unknown): FenceDialect {
-  return oneOf(name, value, ['postgres', 'mysql']);
-}
+const COLUMNS = '(key_hash, generation, token, exclusive_token, used_at)';
 
-/** The table's name, quoted. Only a name that can't be anything but a name gets through. */
-export function tableOf(name: string, value: unknown = 'distributed_fence', dialect: FenceDialect): string {
-  const table = text(name, value);
-  if (!/^([a-z_]\w{0,62}\.)?[a-z_]\w{0,62}$/i.test(table))
-    throw invalid(name, value, "a name of letters, digits and _, such as 'fence' or 'billing.fence'");
-  return table.replace(/\w+/g, dialect === 'mysql' ? '`$&`' : '"$&"');
+/** Records each key's token, and fails if a later holder has recorded its own. */
+export async function recordTokens(
+  table: Table,
+  keys: readonly FencedKey[],
+  generation: number,
+  ttl: number,
+): Promise<void> {
+  const rows = keys.map(
+    ({ hash, token, exclusive }) => `('${hash}', ${generation}, ${token}, ${exclusive ? token : 0}, now())`,
+  );
+  const insert = `${COLUMNS} VALUES ${rows.join(', ')}`;
+  if (table.dialect === 'mysql') {
+    await table.run(`INSERT INTO ${table.quoted} ${insert}
+ON DUPLICATE KEY UPDATE ${assignments('', (column) => `VALUES(${column})`, MYSQL_FAILURE)}`);
+  } else {
+    await table.ask(`INSERT INTO ${table.quoted} AS fence ${insert}
+ON CONFLICT (key_hash) DO UPDATE SET ${assignments('fence.', (column) => `excluded.${column}`, POSTGRES_FAILURE)}
+RETURNING ${limitIdleTime(ttl)} AS answer`);
+  }
 }
 
 /**
- * The statement that records each key's token, and fails if a later holder has recorded its own. It has no `?`, `:` or `$`,
- * which clients take for parameters. `idleLimit` is how long PostgreSQL lets the transaction sit idle, in milliseconds.
+ * Whether MySQL shows this transaction the data as it was before an exclusive holder of these keys committed. A locking
+ * read gives the rows as they are, and a plain one gives them as the transaction's snapshot has them.
  */
-export function fenceStatement(
-  keys: readonly FencedKey[],
-  { dialect, table, generation }: { dialect: FenceDialect; table: string; generation: number },
-  idleLimit: number,
-): string {
-  // Sorted, so that all transactions lock their rows in one order.
-  const rows = keys
-    .map(
-      ({ key, token, exclusive }) => `('${textHash(key)}', ${generation}, ${token}, ${exclusive ? token : 0}, now())`,
-    )
-    .toSorted();
-  const insert = `(key_hash, generation, token, exclusive_token, used_at) VALUES ${rows.join(', ')}`;
-  return dialect === 'mysql'
-    ? `INSERT INTO ${table} ${insert}
-ON DUPLICATE KEY UPDATE ${assignments('', (column) => `VALUES(${column})`, MYSQL_FAILURE)}`
-    : `INSERT INTO ${table} AS fence ${insert}
-ON CONFLICT (key_hash) DO UPDATE SET ${assignments('fence.', (column) => `excluded.${column}`, POSTGRES_FAILURE)}
-RETURNING ${limitIdleTime(idleLimit)}`;
+export async function hasStaleSnapshot(table: Table, keys: readonly FencedKey[]): Promise<boolean> {
+  // This locks the rows without changing them. A locking read of a missing row would lock a gap, and so other keys.
+  const rows = keys.map(({ hash }) => `('${hash}', 0, 0, 0, now())`).join(', ');
+  await table.run(`INSERT INTO ${table.quoted} ${COLUMNS} VALUES ${rows} ON DUPLICATE KEY UPDATE token = token`);
+  // A generation only grows, and a token only grows within one, so equal sums mean equal rows.
+  const read = `SELECT CONCAT_WS(' ', COUNT(*), SUM(generation), SUM(exclusive_token)) AS answer
+FROM ${table.quoted} FORCE INDEX (PRIMARY) WHERE key_hash IN (${keys.map(({ hash }) => `'${hash}'`).join(', ')})`;
+  return (await table.ask(`${read} FOR UPDATE`)) !== (await table.ask(read));
 }
 
 // Each fails in any SQL mode and needs no constraint, which a table made by an ORM may lack. Each reads the row, so that
@@ -79,11 +81,4 @@ function assignments(row: string, ours: (column: string) => string, failure: str
   token = CASE WHEN ${afresh} THEN ${ours('token')} ELSE ${highest('token')} END,
   generation = ${ours('generation')},
   used_at = ${ours('used_at')}`;
-}
-
-/** Until the transaction ends. A shorter limit of the user's stays; theirs is 0 if they have none. */
-function limitIdleTime(ms: number): string {
-  const setting = "'idle_in_transaction_session_timeout'";
-  const theirs = `CAST(1000 * EXTRACT(EPOCH FROM CAST(current_setting(${setting}) AS INTERVAL)) AS BIGINT)`;
-  return `set_config(${setting}, CAST(LEAST(${ms}, NULLIF(${theirs}, 0)) AS TEXT), true)`;
 }

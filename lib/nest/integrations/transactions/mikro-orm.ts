@@ -1,0 +1,45 @@
+import type { Source } from '../../../core/transaction/transaction.js';
+import { hasMethods, probe, wrapInstance, type Method } from '../integration.js';
+import { callAsPart, callAsTransaction, dialectNamed, textAt } from './library.js';
+
+interface Manager extends Record<'transactional' | 'fork' | 'isInTransaction' | 'flush', Method> {
+  readonly config: object;
+  execute?(sql: string): Promise<unknown>;
+  getPlatform(): object;
+}
+
+/** `MikroORM`, or one of its entity managers. */
+export function adoptMikroOrm(instance: object): void {
+  const candidate = hasMethods(instance, 'getSchemaGenerator') ? probe(() => Reflect.get(instance, 'em')) : instance;
+  if (!hasMethods(candidate, 'transactional', 'fork', 'isInTransaction') || !textAt(candidate, 'name')) return;
+  const em = candidate as Manager;
+  adoptManager(em, {
+    id: em.config,
+    dialect: dialectNamed(em.getPlatform().constructor.name),
+    query: em.execute && ((fork, sql) => fork.execute!(sql)),
+    suspended: (fork) => !fork.isInTransaction(),
+  });
+}
+
+/** Each request, and each transaction, works on a fork. */
+function adoptManager(em: Manager, source: Source<Manager>): void {
+  wrapInstance(em, 'fork', (proceed, args) => {
+    const fork = proceed(...args) as Manager;
+    adoptManager(fork, source);
+    return fork;
+  });
+  wrapInstance(em, 'transactional', (proceed, args) => {
+    const [work, options] = args as [(fork: Manager) => unknown, { propagation?: string } | undefined];
+    const propagation = options?.propagation ?? 'nested';
+    const begins =
+      propagation === 'requires_new' || (!em.isInTransaction() && ['required', 'nested'].includes(propagation));
+    if (!begins) return callAsPart(source, proceed, args);
+    // MikroORM writes after the callback. Flushing first puts those writes before our check.
+    const flushing = async (fork: Manager): Promise<unknown> => {
+      const result = await work(fork);
+      if (fork.isInTransaction()) await fork.flush();
+      return result;
+    };
+    return callAsTransaction(source, proceed, args.with(0, flushing));
+  });
+}

@@ -1,0 +1,19 @@
+import type { Source } from '../../../core/transaction/transaction.js';
+import { hasMethods, probe, wrapInstance } from '../integration.js';
+import { callAsPart, callAsTransaction } from './library.js';
+
+/**
+ * The `TransactionHost` of `@nestjs-cls/transactional`. It has an ORM begin the transaction, and that ORM's file runs
+ * the SQL. With an ORM that we don't know, locks are still kept, and the commit is still checked.
+ */
+export function adoptTransactionHost(host: object): void {
+  if (!hasMethods(host, 'withTransaction', 'withoutTransaction', 'isTransactionActive')) return;
+  if (probe(() => typeof (host as { _options?: unknown })._options) !== 'object') return;
+  const source: Source<unknown> = { id: host, delegates: true, suspended: () => !host.isTransactionActive() };
+  wrapInstance(host, 'withTransaction', (proceed, args) => {
+    const propagation = typeof args[0] === 'string' ? args[0] : 'REQUIRED';
+    const active = host.isTransactionActive();
+    const begins = propagation === 'REQUIRES_NEW' || (!active && ['REQUIRED', 'NESTED'].includes(propagation));
+    return (begins ? callAsTransaction : callAsPart)(source, proceed, args);
+  });
+}
