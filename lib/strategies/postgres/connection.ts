@@ -1,21 +1,31 @@
+import { readFileSync } from 'node:fs';
 import type { Socket } from 'node:net';
 import type { Client, ClientConfig, QueryArrayResult } from 'pg';
 import { BackendUnavailableError, InvalidOptionsError } from '../../core/errors.js';
+import { afterSilence, clearTimeout, setTimeout } from '../shared/real-time.js';
 import type { Endpoint } from './options.js';
-import { afterSilence } from './timers.js';
 
-/** Whatever `default_transaction_isolation` is. At a higher level a statement would not see the last holder's rows. */
-export const BEGIN = 'BEGIN ISOLATION LEVEL READ COMMITTED';
+/** How long a connection may be silent before it is replaced, in milliseconds. */
+export const SILENCE_TIMEOUT = 2000;
+const SPARE_RETRY_DELAY = 500;
+
+/** A slow server is given longer after each failure, or it could never answer. */
+export const silenceTimeout = (failures: number): number => SILENCE_TIMEOUT * Math.min(failures + 1, 3);
 
 /** Values stay text, whatever parsers the app has given to `pg`. Older versions apply a client's to a query's first statement only. */
 const AS_TEXT = { getTypeParser: () => (value: string) => value };
 
-/** Why a connection ended. */
+/** A statement was cancelled, timed out on a lock, or named something that is missing or forbidden. The session is still good. */
+const ONLY_THE_STATEMENT = /^(57014|55P03|42...|3F000)$/;
+
+/** Why a query or a connection failed. */
 export class ConnectionFailure {
   constructor(
     readonly message: string,
     /** An SQLSTATE, or the code of a system error. */
     readonly code = '',
+    /** The words of the server or the driver, without the address. */
+    readonly cause = '',
   ) {}
 
   toError(remedy?: string): BackendUnavailableError {
@@ -34,13 +44,19 @@ export async function loadDriver(): Promise<Driver> {
   }
 }
 
-/**
- * One connection, for one query at a time. Any failure ends it, which also ends a failed transaction and leaves a server that
- * has become a standby. Its promises reject with a `ConnectionFailure`.
- */
+/** How a connection that has fallen silent is replaced. */
+export interface Replacement {
+  open(attempt: number): Connection;
+  /** The spare is connected. The silent one is closed next, and its query fails. */
+  ready(spare: Connection): void;
+  failed(failure: ConnectionFailure): void;
+}
+
+/** One connection, for one query at a time. Its promises reject with a `ConnectionFailure`. */
 export class Connection {
   onNotification: ((payload: string) => void) | undefined;
   onEnd: (() => void) | undefined;
+  /** Why it has ended, once it has. */
   failure: ConnectionFailure | undefined;
   /** Such as `PostgreSQL at db:5432`. */
   readonly server: string;
@@ -48,28 +64,38 @@ export class Connection {
   #connected = false;
   #reject: ((failure: ConnectionFailure) => void) | undefined;
 
-  constructor(Driver: Driver, { config, password }: Endpoint) {
-    const defaults = { fallback_application_name: 'nestjs-distributed' };
-    const client = (this.#client = new Driver({ ...defaults, ...config } as ClientConfig));
+  constructor(
+    Driver: Driver,
+    readonly endpoint: Endpoint,
+  ) {
+    const { config, password, tlsFiles } = endpoint;
+    const all: Record<string, unknown> = { fallback_application_name: 'nestjs-distributed', ...config };
+    for (const [name, path] of tlsFiles ?? []) all.ssl = { ...(all.ssl as object), [name]: readFileSync(path) };
+    const client = (this.#client = new Driver(all as ClientConfig));
     if (password) Object.assign(client, { password });
     this.server = `PostgreSQL at ${client.host}:${client.port}`;
-    client.on('error', (error) => this.#fail(error));
+    client.on('error', (error) => this.close(this.failureOf(error)));
     client.on('notification', ({ payload = '' }) => this.onNotification?.(payload));
+    // The server reports a commit as done, with a warning, if its wait for the standby was cancelled.
+    client.on('notice', (notice) => notice.routine === 'SyncRepWaitForLSN' && this.close(this.failureOf(notice)));
   }
 
-  /** Gives the one value of each statement that has a row. `patience` is how long a silence may last. */
-  async query(sql: string, patience: number): Promise<(string | null)[]> {
-    const results = await this.#within<QueryArrayResult | QueryArrayResult[]>(patience, (done) =>
-      this.#client.query({ text: sql, rowMode: 'array', types: AS_TEXT }, done),
-    );
-    const values = [];
-    for (const { rows } of Array.isArray(results) ? results : [results]) if (rows[0]) values.push(rows[0][0]);
-    return values;
-  }
-
-  async connect(patience: number): Promise<void> {
-    await this.#within(patience, (done) => this.#client.connect(done));
+  async connect(timeout: number): Promise<void> {
+    await this.#within(timeout, (done) => this.#client.connect(done));
     this.#connected = true;
+  }
+
+  /**
+   * Gives the first value of the last statement that has a row. After a silence of `timeout` ms it closes the connection or,
+   * given a `replacement`, goes on waiting until a spare has connected: on a full server, the app's pool would take our place.
+   */
+  async query(sql: string, timeout: number, values?: unknown[], replacement?: Replacement): Promise<string | null> {
+    const results = await this.#within<QueryArrayResult | QueryArrayResult[]>(
+      timeout,
+      (done) => this.#client.query({ text: sql, values, rowMode: 'array', types: AS_TEXT }, done),
+      replacement,
+    );
+    return [results].flat().findLast(({ rows }) => rows.length > 0)?.rows[0]![0] ?? null;
   }
 
   /** Ends it at once, even while a look-up or the server hangs. */
@@ -82,31 +108,69 @@ export class Connection {
     this.onEnd?.();
   }
 
+  /** The driver's error is not kept: some of them refer to the client, and so to its password. */
+  failureOf(error: unknown): ConnectionFailure {
+    const { message, code } = Object(error) as { message?: string; code?: string };
+    const cause = `${message || code || error}`.replace(/\.$/, '');
+    return new ConnectionFailure(`${this.server} is unavailable: ${cause}.`, `${code ?? ''}`, cause);
+  }
+
   get #socket(): Socket {
     return this.#client.connection.stream as Socket;
   }
 
-  #within<T>(patience: number, start: (done: (error: Error | null, value?: T) => void) => void): Promise<T> {
+  #within<T>(
+    timeout: number,
+    start: (done: (error: Error | null, value?: T) => void) => void,
+    replacement?: Replacement,
+  ): Promise<T> {
     return new Promise((resolve, reject) => {
       if (this.failure) return reject(this.failure);
-      const cancel = afterSilence(
-        patience,
-        () => this.close(new ConnectionFailure(`${this.server} gave no answer for ${patience} ms.`)),
-        () => this.#socket.bytesRead,
-      );
-      this.#reject = (failure) => (cancel(), reject(failure));
+      const onSilence = (): void => {
+        const close = (): void => this.close(new ConnectionFailure(`${this.server} gave no answer for ${timeout} ms.`));
+        if (replacement) stopWaiting = this.#findSpare(replacement, close);
+        else close();
+      };
+      let stopWaiting = afterSilence(timeout, onSilence, () => this.#socket.bytesRead);
+      const fail = (this.#reject = (failure) => (stopWaiting(), reject(failure)));
+      const done = (error: unknown, value?: T): void => {
+        if (!error) return (stopWaiting(), resolve(value!));
+        const failure = this.failureOf(error);
+        if (this.#connected && ONLY_THE_STATEMENT.test(failure.code)) fail(failure);
+        else this.close(failure);
+      };
       try {
-        start((error, value) => (error ? this.#fail(error) : (cancel(), resolve(value!))));
+        start(done);
       } catch (error) {
-        this.#fail(error);
+        done(error);
       }
     });
   }
 
-  /** The driver's error is not kept as a cause: some of them refer to the client, and so to its password. */
-  #fail(error: unknown): void {
-    const { message, code } = Object(error) as { message?: string; code?: string };
-    const why = `${message || code || error}`.replace(/\.$/, '');
-    this.close(new ConnectionFailure(`${this.server} is unavailable: ${why}.`, `${code ?? ''}`));
+  /** Opens one spare after another until one connects. It returns a function that gives the search up. */
+  #findSpare(replacement: Replacement, found: () => void): () => void {
+    let spare: Connection | undefined;
+    let timer: NodeJS.Timeout | undefined;
+    let stopped = false;
+    const attempt = async (failures: number): Promise<void> => {
+      try {
+        spare = replacement.open(failures);
+        await spare.connect(silenceTimeout(failures));
+      } catch (error) {
+        if (stopped) return;
+        timer = setTimeout(() => void attempt(failures + 1), SPARE_RETRY_DELAY);
+        return replacement.failed(error instanceof ConnectionFailure ? error : this.failureOf(error));
+      }
+      if (stopped) return;
+      replacement.ready(spare);
+      spare = undefined;
+      found();
+    };
+    void attempt(0);
+    return () => {
+      stopped = true;
+      clearTimeout(timer);
+      spare?.close();
+    };
   }
 }

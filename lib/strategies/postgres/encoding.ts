@@ -1,5 +1,15 @@
+import { randomBytes } from 'node:crypto';
+
 const LONE_SURROGATE = /(\p{Surrogate})/u;
 const ENCODED_SURROGATE = /(\xed[\xa0-\xbf][\x80-\xbf])/;
+
+/** A byte that no key has. After a prefix, it sorts past all the keys that begin with that prefix. */
+export const PAST_ALL = 'ff';
+
+/** A number that no other process has, and that is far from the small ones that apps use for advisory locks. */
+export function randomId(): number {
+  return 2 ** 52 + Number(randomBytes(8).readBigUInt64BE() >> 12n);
+}
 
 /**
  * Text as the hex digits of its UTF-8, in which a lone surrogate gets three bytes of its own (WTF-8). PostgreSQL's `text`

@@ -1,7 +1,8 @@
 import { backOff } from '../../core/server/back-off.js';
-import type { Connection } from './connection.js';
-import { randomId } from './random-id.js';
-import { afterSilence, clearTimeout, setTimeout } from './timers.js';
+import { clearTimeout, setTimeout } from '../shared/real-time.js';
+import { WakeUpProbe } from '../shared/wake-up-probe.js';
+import { SILENCE_TIMEOUT, silenceTimeout, type Connection } from './connection.js';
+import { randomId } from './encoding.js';
 
 /** What the listener needs from the rest of the backend. */
 export interface ListenerOwner {
@@ -14,8 +15,6 @@ export interface ListenerOwner {
   undelivered(): void;
 }
 
-const PATIENCE = 2000;
-const DELIVERY_TIME = 1000;
 /** A connection that only listens would be dropped by a NAT without a word. */
 const PING_EVERY = 2000;
 const FEATURE_NOT_SUPPORTED = '0A000';
@@ -24,11 +23,15 @@ const FEATURE_NOT_SUPPORTED = '0A000';
 export class Listener {
   /** The advisory lock that the connection holds as this process's sign of life, while wake-ups arrive. */
   id: number | undefined;
+  /** Whether the first attempt has shown if wake-ups arrive. */
+  tested = false;
+  /** How many test notifications in a row have not arrived. */
+  undelivered = 0;
+  readonly #probe = new WakeUpProbe();
   #connection: Connection | undefined;
+  #spare: Connection | undefined;
   #timer: NodeJS.Timeout | undefined;
-  #stopWaiting: (() => void) | undefined;
   #failures = 0;
-  #undelivered = 0;
   #closed = false;
 
   constructor(
@@ -42,14 +45,23 @@ export class Listener {
   }
 
   /** Resolves once the test notification is sent. It rejects if that fails, but goes on trying until it is closed. */
-  async start(patience = PATIENCE * Math.min(this.#failures + 1, 3)): Promise<void> {
+  async start(timeout = silenceTimeout(this.#failures)): Promise<void> {
+    const spare = this.#spare;
+    this.#spare = this.#connection = undefined;
     let connection: Connection | undefined;
     try {
-      connection = this.#connection = this.open();
-      connection.onEnd = () => this.#ended();
-      await connection.connect(patience);
-      await connection.query(`LISTEN "${this.channel}"`, patience);
-      await this.#test(connection);
+      const opened = (connection = this.#connection = spare && !spare.failure ? spare : this.open());
+      opened.onEnd = () => this.#ended();
+      opened.onNotification = (payload) => void (this.#probe.takes(payload) || this.owner.notified(payload));
+      if (opened !== spare) await opened.connect(timeout);
+      await opened.query(`LISTEN "${this.channel}"`, timeout);
+      await this.#probe.start(this.owner.notify, (arrived) => {
+        if (arrived) return void this.#serve(opened).catch(() => opened.close());
+        this.#noteUndelivered();
+        opened.close();
+      });
+      // The probe is cancelled without an error if the connection ends first.
+      if (opened.failure) throw opened.failure;
     } catch (error) {
       if (connection?.failure?.code === FEATURE_NOT_SUPPORTED) return;
       if (connection) connection.close();
@@ -62,57 +74,46 @@ export class Listener {
     this.#closed = true;
     clearTimeout(this.#timer);
     this.#connection?.close();
-  }
-
-  async #test(connection: Connection): Promise<void> {
-    const id = randomId();
-    let arrived = false;
-    connection.onNotification = (payload) => {
-      if (payload !== `test ${id}`) return this.owner.notified(payload);
-      arrived = true;
-      this.#stopWaiting?.();
-      void this.#serve(connection, id);
-    };
-    await this.owner.notify(`test ${id}`);
-    if (arrived || connection.failure) return;
-    this.#stopWaiting = afterSilence(DELIVERY_TIME, () => {
-      this.#noteUndelivered();
-      connection.close();
-    });
+    this.#spare?.close();
   }
 
   /** The lock is only taken now: behind a pooler it would stay on a connection that isn't ours. */
-  async #serve(connection: Connection, id: number): Promise<void> {
-    const ping = (): void => {
-      if (connection.failure) return;
-      this.#timer = setTimeout(() => connection.query('SELECT 1', PATIENCE).then(ping, ignore), PING_EVERY);
+  async #serve(connection: Connection): Promise<void> {
+    const id = randomId();
+    const replacement = {
+      open: this.open,
+      ready: (spare: Connection) => void (this.#spare = spare),
+      failed: () => this.#rely(undefined),
     };
-    await connection.query(`SELECT pg_advisory_lock(${id})`, PATIENCE).catch(ignore);
-    if (connection.failure) return;
+    await connection.query(`SELECT pg_advisory_lock(${id})`, SILENCE_TIMEOUT);
+    this.#failures = this.undelivered = 0;
+    while (!connection.failure) {
+      this.#rely(id);
+      await new Promise((resolve) => (this.#timer = setTimeout(resolve, PING_EVERY)));
+      await connection.query('SELECT 1', SILENCE_TIMEOUT, undefined, replacement);
+    }
+  }
+
+  #rely(id: number | undefined): void {
+    this.tested = true;
+    if (id === this.id) return;
     this.id = id;
-    this.#failures = this.#undelivered = 0;
     this.owner.changed();
-    ping();
   }
 
   #noteUndelivered(): void {
-    this.#undelivered++;
+    this.undelivered++;
     this.owner.undelivered();
   }
 
   #ended(): void {
     clearTimeout(this.#timer);
-    this.#stopWaiting?.();
+    this.#probe.cancel();
     if (this.#closed) return;
     if (this.#connection?.failure?.code === FEATURE_NOT_SUPPORTED) this.#noteUndelivered();
-    const delay =
-      this.#undelivered > 0 ? backOff(this.#undelivered, 4000, 300_000) : backOff(++this.#failures, 10, 1000);
-    this.#timer = setTimeout(() => this.start().catch(ignore), delay);
-    if (this.id === undefined) return;
-    this.id = undefined;
-    this.owner.changed();
+    const delay = this.undelivered > 0 ? backOff(this.undelivered, 4000, 300_000) : backOff(++this.#failures, 10, 1000);
+    // A failure of the attempt ends its connection, and so leads here again.
+    this.#timer = setTimeout(() => this.start().catch(() => {}), delay);
+    this.#rely(undefined);
   }
 }
-
-/** A failure has ended the connection, and that is dealt with. */
-function ignore(): void {}

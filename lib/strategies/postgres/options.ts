@@ -1,6 +1,7 @@
 import type { ConnectionOptions } from 'node:tls';
 import { InvalidOptionsError } from '../../core/errors.js';
 import { flag, integer, invalid, oneOf, optionsOf, text } from '../../core/option-checks.js';
+import { PostgresUrl } from './url.js';
 
 type Password = string | (() => string | Promise<string>);
 
@@ -10,9 +11,9 @@ export interface PostgresOptions {
   url?: string | undefined;
   /** The schema that has the tables and functions. `'nestjs_distributed'` by default. */
   schema?: string | undefined;
-  /** Whether to create what is missing at start-up. True by default. */
+  /** Whether to create or upgrade the schema at start-up. True by default. */
   migrate?: boolean | string | undefined;
-  /** A direct URL of the same database, for wake-ups, where `url` is a pooler's. */
+  /** A direct URL of the same database, where `url` is a pooler's. It carries wake-ups, and all else while the pool is full. */
   listen?: string | undefined;
 
   /** `pg`'s name for `url`. */
@@ -45,13 +46,18 @@ export interface PostgresOptions {
 export interface Endpoint {
   readonly config: Readonly<Record<string, unknown>>;
   readonly password: Password | undefined;
+  /** The files that the URL names, by the TLS option that each stands for. Each new connection reads them. */
+  readonly tlsFiles?: readonly (readonly [option: string, path: string])[];
 }
 
 /** The options, checked and with their defaults. */
 export interface Settings {
   readonly commands: Endpoint;
-  readonly wakeUps: Endpoint;
+  /** From `listen`. */
+  readonly direct: Endpoint | undefined;
   readonly schema: string;
+  /** The URL has Prisma's `?schema=`, and the options name no schema, so only a namespace can keep two apps apart. */
+  readonly needsNamespace: boolean;
   readonly migrate: boolean;
 }
 
@@ -90,20 +96,19 @@ export function readOptions(options: unknown): Settings {
   // pg would dial localhost, where each instance would have locks of its own.
   if (!address) throw new InvalidOptionsError('postgres() needs an address: give it url or host.');
   if (given[address] === undefined) text(`${address} in postgres()`, undefined);
-  if (address === 'url' || address === 'connectionString') {
-    const url = readUrl(`${address} in postgres()`, given[address]);
-    refuseConflicts(address, url, given);
-    config.connectionString = url.href;
-  }
+  const url = address === 'host' || address === 'stream' ? undefined : new PostgresUrl(address, given[address]);
+  const conflict = url?.conflictWith({ ...given, ...config, password });
+  // pg would quietly let the URL win.
+  if (conflict)
+    throw new InvalidOptionsError(
+      `postgres() has both ${address} and ${conflict}, and they disagree. Leave one of them out.`,
+    );
 
-  const commands = { config, password };
-  const listen = given.listen === undefined ? undefined : readUrl('listen in postgres()', given.listen);
   return {
-    commands,
-    wakeUps: listen
-      ? { config: { ...config, connectionString: listen.href }, password: listen.hasPassword ? undefined : password }
-      : commands,
+    commands: url?.endpoint(config, password) ?? { config, password },
+    direct: given.listen === undefined ? undefined : new PostgresUrl('listen', given.listen).endpoint(config, password),
     schema: readSchema('schema in postgres()', given.schema),
+    needsNamespace: given.schema === undefined && url?.namesSchema === true,
     migrate: flag('migrate in postgres()', given.migrate ?? true),
   };
 }
@@ -114,53 +119,6 @@ export function readSchema(name: string, value: unknown = 'nestjs_distributed'):
   if (!/^(?!pg_)[\w-]{1,63}$/.test(schema))
     throw invalid(name, value, "up to 63 letters, digits, _ and -, and not begin with 'pg_'");
   return schema;
-}
-
-interface Url {
-  readonly href: string;
-  readonly hasPassword: boolean;
-  readonly hasSsl: boolean;
-}
-
-function readUrl(name: string, value: unknown): Url {
-  const href = text(name, value);
-  // A Unix socket's URL has no host before the path, but one in its query.
-  const url = URL.parse(href.replace(/@\/(?=.*[?&]host=)/, '@socket/'));
-  // A raw / ? or # in a password ends the host early, which puts the rest of it, and the @, into another part.
-  if (
-    !url ||
-    !/^postgres(ql)?:$/.test(url.protocol) ||
-    !(url.hostname || url.searchParams.get('host')) ||
-    url.hostname.includes(',') ||
-    /@/.test(url.pathname + url.hash + [...url.searchParams.keys()].join()) ||
-    /%(?![\da-f]{2})/i.test(href)
-  ) {
-    throw new InvalidOptionsError(
-      `${name} must look like postgres://user:password@host:5432/database, with one host, and with any / ? # or % in ` +
-        'the password percent-encoded. The value is not shown, as it may hold a password.',
-    );
-  }
-  const { searchParams } = url;
-  // pg takes any other word for an object of TLS options, and then throws where nothing can catch it.
-  if (!/^(true|1|0|no-verify)$/.test(searchParams.get('ssl') ?? '0'))
-    throw new InvalidOptionsError(`${name} has a value for ssl that pg can't read. Write ssl=true or sslmode=disable.`);
-  return {
-    href,
-    hasPassword: url.password !== '' || searchParams.has('password'),
-    hasSsl: ['ssl', 'sslmode', 'sslcert', 'sslkey', 'sslrootcert'].some((each) => searchParams.has(each)),
-  };
-}
-
-/** pg would quietly let the URL win. */
-function refuseConflicts(address: string, url: Url, given: Record<string, unknown>): void {
-  const inUrl = ['connectionString', 'host', 'port', 'database', 'user'];
-  if (url.hasPassword) inUrl.push('password');
-  if (url.hasSsl) inUrl.push('ssl');
-  const other = inUrl.find((name) => name !== address && given[name] !== undefined);
-  if (other)
-    throw new InvalidOptionsError(
-      `postgres() has both ${address} and ${other}, which ${address} sets too. Leave one of them out.`,
-    );
 }
 
 /** The host appears in messages, so it must not be a URL with a password. */

@@ -1,13 +1,13 @@
+import { clearTimeout, setTimeout } from '../shared/real-time.js';
+import type { CommandOwner } from './command-connection.js';
 import type { TicketOwner } from './postgres.ticket.js';
-import type { StepQueueOwner } from './step-queue.js';
-import { clearTimeout, setTimeout } from './timers.js';
 
-/** What the SQL function `lock_news` gives. */
+/** What the step `news` gives. */
 interface News {
   /** This process's requests that stand in a queue. */
   readonly waiting: number[];
   /** Its grants that it has not renewed yet, and those that were revoked. */
-  readonly unread: [request: number, token: number, grantedAt: number, revoked: boolean, key: string][];
+  readonly unread: [request: number, revoked: boolean, key: string][];
   /** Keys that it waits for, whose queue could move on: a holder has expired, or the first waiter is dead. */
   readonly stalled: string[];
   /** In how many milliseconds the first of the holders that it waits for expires. */
@@ -31,7 +31,7 @@ export class Poller {
   #polling = false;
   #closed = false;
 
-  constructor(private readonly backend: TicketOwner & StepQueueOwner) {}
+  constructor(private readonly backend: TicketOwner & CommandOwner) {}
 
   /** There is a new waiter or holder. */
   watch(): void {
@@ -64,7 +64,7 @@ export class Poller {
   }
 
   async #poll(): Promise<void> {
-    const { steps, process, waiters } = this.backend;
+    const { steps, waiters } = this.backend;
     this.#polling = true;
     this.#delay = Infinity;
     this.#pause = Math.min(this.#pause * 1.25, LONGEST);
@@ -72,7 +72,7 @@ export class Poller {
     try {
       // Only a waiter that had its place before the question can be missing from the answer.
       const asked = Array.from(waiters);
-      const news = await steps.read<News>(`lock_news(${process})`);
+      const news = await steps.run<News>('reads', { action: 'news' });
       this.#readGrants(news);
       const waiting = new Set(news.waiting);
       for (const ticket of asked) if (waiters.has(ticket)) ticket.confirmPlace(waiting.has(ticket.id));
@@ -89,17 +89,17 @@ export class Poller {
   }
 
   async #advance(key: string): Promise<void> {
-    while (await this.backend.steps.change('repairs', { action: 'advance', key }));
+    while (await this.backend.steps.run('repairs', { action: 'advance', key }));
   }
 
+  /** A grant is not taken from here, since it may not be on disk yet. Its waiter finds that it has no place, and asks again. */
   #readGrants({ unread }: News): void {
     const { steps, tickets } = this.backend;
-    for (const [request, token, grantedAt, revoked, key] of unread) {
+    for (const [request, revoked, key] of unread) {
       const ticket = tickets.get(request);
       // Its release is on its way, or a failover has undone it.
-      if (!ticket) steps.change('repairs', { action: 'release', key, request }).catch(() => {});
+      if (!ticket) steps.run('repairs', { action: 'release', key, request }).catch(() => {});
       else if (revoked) ticket.revoked();
-      else ticket.granted(token, steps.localTimeBefore(grantedAt));
     }
   }
 }

@@ -1,30 +1,36 @@
 import type { BackendUnavailableError } from '../../core/errors.js';
 import type {
   Backend,
-  ListedLock,
+  Finding,
+  Leases,
   LockRequest,
   LockState,
+  Operating,
+  RecordChange,
+  Results,
   StrategyContext,
   Ticket,
   TicketObserver,
+  TickRecords,
 } from '../../core/strategy.js';
+import { clearTimeout, setTimeout } from '../shared/real-time.js';
+import { CommandConnection, type CommandOwner } from './command-connection.js';
 import { Connection, type Driver } from './connection.js';
-import { fromHex, toHex } from './encoding.js';
-import { bytea, inspect, list } from './inspect.js';
+import { fromHex, PAST_ALL, randomId, toHex } from './encoding.js';
+import { notListeningFinding, serverFindings, undeliveredFinding, type ServerFacts } from './findings.js';
 import { Listener } from './listener.js';
+import { inspect, list } from './operating.js';
 import type { Settings } from './options.js';
 import { Poller } from './poller.js';
-import { PostgresTicket, type TicketOwner } from './postgres.ticket.js';
-import { randomId } from './random-id.js';
+import { PostgresTicket, type Observer, type TicketOwner } from './postgres.ticket.js';
 import { CHANNEL } from './sql/tables.sql.js';
 import { StepQueue, type StepQueueOwner } from './step-queue.js';
-import { clearTimeout, setTimeout } from './timers.js';
 
 /** A sweep also keeps the command connection in use, and finds out if it has been dropped. */
 const SWEEP_EVERY = 5000;
 
 /** One application's two connections: one for its steps, and one that listens for wake-ups. */
-export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner {
+export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner, CommandOwner {
   readonly maxUnanswered = 512;
   readonly process = randomId();
   readonly tickets = new Map<number, PostgresTicket>();
@@ -38,25 +44,58 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner {
   #sweepTimer: NodeJS.Timeout | undefined;
   #closed = false;
 
+  readonly results: Results = {
+    request: (request, observer) => this.#ticket({ ...request, queue: false }, observer, 'ask unless result'),
+    read: (holder) => (holder as PostgresTicket).readResult(),
+    store: (holder, result, ms, release) => (holder as PostgresTicket).store(result, ms, release),
+    forget: async (key) =>
+      (await this.steps.run('requests', { action: 'forget result', key: this.#stored(key) })) !== null,
+    expiry: async (key) => {
+      const expiry = await this.steps.run<number | null>('reads', { action: 'result expiry', key: this.#stored(key) });
+      return expiry === null ? undefined : new Date(expiry);
+    },
+  };
+
+  readonly leases: Leases = {
+    make: (holder, secret, ms) => (holder as PostgresTicket).makeLease(secret, ms),
+    change: async (key, token, secret, ms) =>
+      (await this.steps.run('holders', { action: 'change lease', key: this.#stored(key), token, secret, ms })) !== null,
+  };
+
+  readonly ticks: TickRecords = {
+    update: (key, change) => this.#updateRecord('tick', key, change),
+    list: async () => {
+      const action = { action: 'list ticks', key: this.#namespace, high: this.#namespace + PAST_ALL };
+      const records = await this.steps.run<[string, string][]>('reads', action);
+      return new Map(records.map(([key, record]) => [fromHex(key.slice(this.#namespace.length)), fromHex(record)]));
+    },
+  };
+
+  readonly operating: Operating = {
+    list: (prefix, limit) => list(this.steps, this.#namespace, toHex(prefix), limit),
+    revoke: async (key, token) => {
+      const tokens = await this.steps.run('holders', { action: 'revoke', key: this.#stored(key), token }, 'unsafe');
+      return tokens?.split(' ').map(Number) ?? [];
+    },
+    check: () => this.#check(),
+  };
+
   constructor(driver: Driver, connection: Connection, settings: Settings, { namespace, logger }: StrategyContext) {
     this.#namespace = toHex(`${namespace ?? ''}/`);
-    this.steps = new StepQueue(connection, () => new Connection(driver, settings.commands), settings.schema, this);
-    const channel = CHANNEL + this.process;
+    this.steps = new StepQueue(new CommandConnection(driver, connection, settings, this), this);
     let warned = false;
-    this.listener = new Listener(() => new Connection(driver, settings.wakeUps), channel, {
-      notify: (payload) => this.steps.select(`pg_notify('${channel}','${payload}')`),
+    const open = (): Connection => new Connection(driver, settings.direct ?? settings.commands);
+    this.listener = new Listener(open, CHANNEL + this.process, {
+      notify: (payload) => this.steps.run('reads', { action: 'notify', payload }),
       notified: (payload) => this.#notified(payload),
       changed: () => {
         this.steps.repeatReleases();
         if (this.tickets.size > 0) this.#poller.pollNow();
       },
-      undelivered() {
-        if (warned) return;
+      undelivered: () => {
+        const { message, remedy } = undeliveredFinding(`${this.listener.server}`);
+        if (!warned) logger.warn(`${message} ${remedy}`);
         warned = true;
-        logger.warn(
-          `Notifications from ${connection.server} don't arrive, as behind a pooler in transaction mode. Locks are safe, ` +
-            'but waiters poll, so they get their turn later. Set listen in postgres() to a direct URL of the same database.',
-        );
       },
     });
     this.#sweepIn(SWEEP_EVERY);
@@ -66,8 +105,12 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner {
     return this.listener.id;
   }
 
+  get polling(): boolean {
+    return this.listener.tested && this.listener.id === undefined;
+  }
+
   request(request: LockRequest, observer: TicketObserver): Ticket {
-    const ticket = new PostgresTicket(++this.#lastRequest, this.#stored(request.key), request, observer, this);
+    const ticket = this.#ticket(request, observer, 'ask');
     const { outage } = this.steps;
     // A request that tries once would end here, though the server may be back. It hears how the next attempt goes.
     if (outage && request.queue) ticket.outage(outage.error, outage.since);
@@ -78,47 +121,26 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner {
     return inspect(this.steps, this.#stored(key));
   }
 
-  listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    return list(this.steps, this.#namespace, toHex(prefix), limit);
-  }
-
   async ping(): Promise<void> {
-    await this.steps.select('1');
+    await this.steps.run('reads', { action: 'ping' });
   }
 
-  async updateSlot(
-    slot: number,
-    change: (stored: string | undefined, now: number) => string | undefined,
-  ): Promise<void> {
-    const key = this.#stored(`${slot}`);
-    for (;;) {
-      const [stored, now] = await this.steps.read<[string | null, number]>(`worker_slot(${bytea(key)})`);
-      const record = change(stored === null ? undefined : fromHex(stored), Math.floor(now));
-      if (record === undefined) return;
-      const step = { action: 'replace slot', key, expected: stored ?? undefined, value: toHex(record) };
-      if (await this.steps.change('holders', step, 'unsafe')) return;
-    }
+  updateSlot(slot: number, change: RecordChange): Promise<void> {
+    return this.#updateRecord('slot', `${slot}`, change);
   }
 
+  // FLAT
   async readResult(key: string): Promise<string | undefined> {
-    const result = await this.steps.read<string | null>(`once_result(${bytea(this.#stored(key))})`);
+    const result = await this.steps.run('requests', { action: 'read result', key: this.#stored(key), request: 0 });
     return result === null ? undefined : fromHex(result);
   }
-
-  async deleteResult(key: string): Promise<boolean> {
-    const step = { action: 'delete result', key: this.#stored(key) };
-    return (await this.steps.change('requests', step)) !== null;
+  readonly deleteResult = this.results.forget;
+  readonly listLocks = this.operating.list;
+  readonly revokeHolders = this.operating.revoke;
+  changeLease(key: string, token: number, ms: number): Promise<boolean> {
+    return this.leases.change(key, token, undefined, ms);
   }
-
-  async changeLease(key: string, token: number, ms: number): Promise<boolean> {
-    const step = { action: 'change lease', key: this.#stored(key), token, ms };
-    return (await this.steps.change('holders', step)) !== null;
-  }
-
-  async revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    const tokens = await this.steps.change('holders', { action: 'revoke', key: this.#stored(key), token }, 'unsafe');
-    return tokens === null ? [] : `${tokens}`.split(' ').map(Number);
-  }
+  // END FLAT
 
   async close(): Promise<void> {
     this.#closed = true;
@@ -144,6 +166,29 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner {
     return this.#namespace + toHex(key);
   }
 
+  #ticket(request: LockRequest, observer: Observer, action: 'ask' | 'ask unless result'): PostgresTicket {
+    return new PostgresTicket(++this.#lastRequest, this.#stored(request.key), request, observer, this, action);
+  }
+
+  async #updateRecord(kind: 'slot' | 'tick', name: string, change: RecordChange): Promise<void> {
+    const key = this.#stored(name);
+    for (;;) {
+      const [stored, now] = await this.steps.run<[string | null, number]>('reads', { action: `read ${kind}`, key });
+      const record = change(stored === null ? undefined : fromHex(stored), Math.floor(now));
+      if (record === undefined) return;
+      const action = { action: `replace ${kind}`, key, expected: stored ?? undefined, value: toHex(record) };
+      if (await this.steps.run('holders', action, 'unsafe')) return;
+    }
+  }
+
+  async #check(): Promise<Finding[]> {
+    const { listener } = this;
+    while (!listener.tested && !this.#closed) await new Promise((resolve) => setTimeout(resolve, 20));
+    const findings = serverFindings(await this.steps.run<ServerFacts>('reads', { action: 'server' }));
+    if (!this.polling) return findings;
+    return [(listener.undelivered > 0 ? undeliveredFinding : notListeningFinding)(`${listener.server}`), ...findings];
+  }
+
   #notified(payload: string): void {
     const [news, request, token, grantedAt] = payload.split(' ');
     if (news === 'revoked') this.tickets.get(Number(request))?.revoked();
@@ -153,7 +198,7 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner {
   #sweepIn(delay: number): void {
     if (this.#closed) return;
     this.#sweepTimer = setTimeout(async () => {
-      const more = await this.steps.read<boolean>('lock_sweep()').catch(() => false);
+      const more = await this.steps.run<boolean>('reads', { action: 'sweep' }).catch(() => false);
       this.#sweepIn(more ? 20 : SWEEP_EVERY);
     }, delay);
   }

@@ -1,7 +1,7 @@
 import type { BackendUnavailableError } from '../../core/errors.js';
-import type { LockRequest, Ticket, TicketObserver } from '../../core/strategy.js';
-import { LEASED, REVOKED } from './batch.js';
-import { toHex } from './encoding.js';
+import type { LockRequest, Results, Ticket, TicketObserver } from '../../core/strategy.js';
+import { LEASED, REVOKED, type Action } from './batch.js';
+import { fromHex, toHex } from './encoding.js';
 import type { Lane, Step, StepQueue } from './step-queue.js';
 
 /** What a ticket needs from its backend. */
@@ -14,6 +14,9 @@ export interface TicketOwner {
   /** A ticket has begun to wait or to hold. */
   watch(): void;
 }
+
+/** With `found`, the request takes nothing if its key has a result. */
+export type Observer = TicketObserver & { found?(result: string): void };
 
 /** One request. On the server it is a row of `lock_waiters` or of `lock_holders`, under its process's id and its number. */
 export class PostgresTicket implements Ticket {
@@ -28,8 +31,9 @@ export class PostgresTicket implements Ticket {
     /** In hex digits, with its namespace. */
     private readonly key: string,
     private readonly request: LockRequest,
-    private readonly observer: TicketObserver,
+    private readonly observer: Observer,
     private readonly owner: TicketOwner,
+    private readonly action: 'ask' | 'ask unless result',
   ) {
     owner.tickets.set(id, this);
     this.#ask('requests');
@@ -38,7 +42,7 @@ export class PostgresTicket implements Ticket {
   renew(): void {
     if (this.#state !== 'granted' || this.#pending) return;
     this.#pending = {
-      content: { action: 'renew', key: this.key, request: this.id, ms: this.request.ttl },
+      action: { action: 'renew', key: this.key, request: this.id, ms: this.request.ttl },
       repeat: 'safe',
       answered: (answer, sentAt) => {
         this.#pending = undefined;
@@ -55,25 +59,51 @@ export class PostgresTicket implements Ticket {
   }
 
   async keep(ms: number): Promise<void> {
-    if (!(await this.#asHolder('keep', ms)) && this.#state !== 'over') this.observer.lost();
+    if (!(await this.#asHolder({ action: 'keep', ms })) && this.#state !== 'over') this.observer.lost();
   }
 
-  storeResult(result: string, ms: number): Promise<boolean> {
-    return this.#asHolder('store result', ms, toHex(result));
+  async storeResult(result: string, ms: number): Promise<boolean> {
+    return (await this.store(result, ms, false)) === 'stored';
   }
 
   becomeLease(ms: number): Promise<boolean> {
-    return this.#asHolder('become lease', ms);
+    return this.makeLease(undefined, ms);
+  }
+
+  async makeLease(secret: string | undefined, ms: number): Promise<boolean> {
+    return (await this.#asHolder({ action: 'make lease', secret, ms })) !== null;
+  }
+
+  async readResult(): Promise<string | undefined> {
+    const result = await this.owner.steps.run('holders', { action: 'read result', key: this.key, request: this.id });
+    return result === null ? undefined : fromHex(result);
+  }
+
+  store(result: string, ms: number, release: boolean): ReturnType<Results['store']> {
+    return new Promise((resolve, failed) =>
+      this.owner.steps.add('holders', {
+        action: { action: 'store result', key: this.key, request: this.id, ms, value: toHex(result), release },
+        repeat: 'safe',
+        answered: (outcome) => {
+          // This can't wait for the promise: a renewal in the same round trip would report the grant as lost.
+          if (release) {
+            this.#end();
+            this.#mayBeOnServer = false;
+          }
+          resolve((outcome as 'stored' | 'forgotten' | null) ?? 'lost');
+        },
+        failed,
+      }),
+    );
   }
 
   async release(): Promise<void> {
-    this.#enter('over');
-    this.owner.tickets.delete(this.id);
+    this.#end();
     if (this.#mayBeOnServer)
-      await this.owner.steps.change('holders', { action: 'release', key: this.key, request: this.id });
+      await this.owner.steps.run('holders', { action: 'release', key: this.key, request: this.id });
   }
 
-  /** The server has granted it, in a lease that began after `since`. It may be told so more than once. */
+  /** The server has granted it, for a ttl that began after `since`. It may be told so more than once. */
   granted(token: number, since: number): void {
     if (this.#state !== 'asking') return;
     this.#enter('granted');
@@ -86,13 +116,14 @@ export class PostgresTicket implements Ticket {
     if (this.#state !== 'over') this.observer.lost('revoked');
   }
 
-  outage(error: BackendUnavailableError, since: number): void {
+  outage(error: BackendUnavailableError, since?: number): void {
     if (this.#state !== 'asking' || this.#inOutage) return;
     this.#inOutage = true;
     this.observer.failed(error, since);
   }
 
-  /** The server has been asked whether this waiter still has its place. A crash, or a long pause of ours, loses it. */
+  /** The server has been asked whether this waiter still has its place. If not, it was granted the key, or lost its place
+   * in a crash or a long pause of ours. Asking again deals with both. */
   confirmPlace(present: boolean): void {
     if (this.#pending) return;
     if (!present) this.#ask('repairs');
@@ -102,12 +133,16 @@ export class PostgresTicket implements Ticket {
   #ask(lane: Lane): void {
     const { kind, limit, ttl, queue } = this.request;
     this.#pending = {
-      content: { action: 'ask', key: this.key, request: this.id, ms: ttl, kind, max_holders: limit, queue },
+      action: { action: this.action, key: this.key, request: this.id, ms: ttl, kind, max_holders: limit, queue },
       repeat: 'persistent',
       sent: this.#mayBeOnServer,
       answered: (answer, sentAt) => {
         this.#pending = undefined;
-        this.#mayBeOnServer = queue || answer !== null;
+        this.#mayBeOnServer = queue || typeof answer === 'number';
+        if (typeof answer === 'string') {
+          this.#end();
+          return this.observer.found?.(fromHex(answer));
+        }
         if (answer === REVOKED) return this.revoked();
         if (answer !== null) return this.granted(Number(answer), sentAt);
         if (queue) {
@@ -116,6 +151,7 @@ export class PostgresTicket implements Ticket {
         } else this.#enter('over');
         this.#busy();
       },
+      failed: (error) => this.outage(error),
     };
     this.owner.steps.add(lane, this.#pending);
   }
@@ -123,6 +159,11 @@ export class PostgresTicket implements Ticket {
   #busy(): void {
     this.#inOutage = false;
     this.observer.busy();
+  }
+
+  #end(): void {
+    this.#enter('over');
+    this.owner.tickets.delete(this.id);
   }
 
   #enter(state: 'granted' | 'over'): void {
@@ -134,8 +175,8 @@ export class PostgresTicket implements Ticket {
     this.#pending = undefined;
   }
 
-  async #asHolder(action: string, ms: number, value?: string): Promise<boolean> {
-    if (this.#state !== 'granted') return false;
-    return (await this.owner.steps.change('holders', { action, key: this.key, request: this.id, ms, value })) !== null;
+  async #asHolder(action: Action): Promise<string | null> {
+    if (this.#state !== 'granted') return null;
+    return this.owner.steps.run('holders', { ...action, key: this.key, request: this.id });
   }
 }

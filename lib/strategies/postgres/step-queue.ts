@@ -1,29 +1,29 @@
-import { hostname } from 'node:os';
+import { BackendUnavailableError } from '../../core/errors.js';
 import { backOff } from '../../core/server/back-off.js';
-import type { BackendUnavailableError } from '../../core/errors.js';
-import { argumentsFor, readReply, type Answer, type Change } from './batch.js';
-import { BEGIN, ConnectionFailure, type Connection } from './connection.js';
-import { toHex } from './encoding.js';
-import { clearTimeout, setImmediate, setTimeout } from './timers.js';
+import { clearTimeout, now, setImmediate, setTimeout } from '../shared/real-time.js';
+import { decodeBatch, encodeBatch, kindOf, KINDS, LATER, needsResults } from './batch.js';
+import type { Action, BatchFailure, BatchOutcome, Kind } from './batch.js';
+import type { CommandConnection } from './command-connection.js';
+import { ConnectionFailure, SILENCE_TIMEOUT } from './connection.js';
+import { FailingKeys, FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT, type FailingKey } from './failing-keys.js';
 
 /** Something to send. */
 export interface Step {
-  /** A change, or the call of an SQL function that gives JSON. */
-  readonly content: Change | string;
-  /** After a broken connection, an `'unsafe'` step fails, a `'safe'` one gets one more try, and a `'persistent'` one stays. */
+  readonly action: Action;
+  /**
+   * After a broken connection an `'unsafe'` step fails, and a `'safe'` one gets one more try. A `'persistent'` one hears of
+   * each failure, and stays until it is answered or withdrawn.
+   */
   readonly repeat: 'unsafe' | 'safe' | 'persistent';
-  /** Whether the server may have seen it. */
+  /** Whether the server may have run it. */
   sent?: boolean;
   /** `sentAt` is a reading of `performance.now()` from before the server ran it. */
-  answered(answer: Answer, sentAt: number): void;
-  failed?(error: BackendUnavailableError, since: number): void;
+  answered(answer: unknown, sentAt: number): void;
+  failed?(error: BackendUnavailableError, since?: number): void;
 }
 
 /** What the queue needs from the rest of the backend. */
 export interface StepQueueOwner {
-  readonly process: number;
-  /** The advisory lock of the listening connection, while wake-ups arrive. */
-  readonly listenerId: number | undefined;
   granted(request: number, token: number, sentAt: number): void;
   /** Called after each failed attempt while the server is out of reach. */
   outage(error: BackendUnavailableError, since: number): void;
@@ -34,15 +34,28 @@ const SHARES = { holders: 1024, requests: 256, repairs: 256, reads: 64 };
 export type Lane = keyof typeof SHARES;
 
 /** Each step takes an advisory lock. By default the server has room for 64 for each connection, and a process has two. */
-const STEPS_PER_TRANSACTION = 128;
+const STEPS_PER_BATCH = 128;
 /** How many hex digits of results a round trip carries, apart from the last result. */
 const MAX_VALUES = 1_000_000;
 const MAX_UNFLUSHED = 4096;
-const PATIENCE = 2000;
+/** How long a batch waits for a key, a row or the table of results. Autovacuum gives way well within this time. */
+const LOCK_TIMEOUT = 200;
+/** How often the queue looks whether a failing key's pause is over. */
+const PAUSE_CHECK = 10;
+
 /** The server ended the session for being idle, so it has not run what was on its way. */
 const IDLE_SESSION_TIMEOUT = '57P05';
+/** A lock timeout and a deadlock. Another session is in the way, and may soon be gone. */
+const BLOCKED = new Set(['55P03', '40P01']);
 
-/** The command connection. All the steps that gather during one round trip go together in the next, and share its commit. */
+/** The steps of one transaction. */
+interface Batch {
+  readonly steps: { readonly step: Step; readonly lane: Set<Step> }[];
+  /** Set if the batch is for that key alone. */
+  readonly key?: FailingKey;
+}
+
+/** Decides what is sent next. All the steps that gather during one round trip go together in the next, and share its commit. */
 export class StepQueue {
   /** The present outage, once a second attempt has failed too. */
   outage: { readonly error: BackendUnavailableError; readonly since: number } | undefined;
@@ -53,32 +66,29 @@ export class StepQueue {
     repairs: new Set<Step>(),
     reads: new Set<Step>(),
   };
-  readonly #origin = `${process.pid},'${toHex(hostname())}'`;
+  readonly #failingKeys = new FailingKeys();
+  /** While the table of results is known to be locked, no batch waits for it. */
+  #resultsLocked = false;
   /** Releases that the server has confirmed, but may not have on its disk. */
-  #unflushed: Change[] = [];
-  #connectionNumber = 0;
+  #unflushed: Action[] = [];
   #clock = { local: -Infinity, server: 0 };
   #failures = 0;
   #failingSince = 0;
   #busy = false;
-  #closed = false;
-  #retry: NodeJS.Timeout | undefined;
+  #closed: BackendUnavailableError | undefined;
+  #timer: NodeJS.Timeout | undefined;
 
   constructor(
-    private connection: Connection,
-    private readonly reconnect: () => Connection,
-    private readonly schema: string,
+    private readonly connection: CommandConnection,
     private readonly owner: StepQueueOwner,
   ) {
     connection.onEnd = () => this.repeatReleases();
   }
 
   add(lane: Lane, step: Step): void {
-    if (this.#closed) return step.failed?.(this.connection.failure!.toError(), performance.now());
+    if (this.#closed) return this.#rejectAsClosed(step);
     this.#lanes[lane].add(step);
-    if (this.#busy) return;
-    this.#busy = true;
-    setImmediate(this.#send);
+    this.#wake();
   }
 
   /** The step is not sent, or not sent again, and hears nothing more. */
@@ -86,19 +96,10 @@ export class StepQueue {
     if (!this.#lanes.requests.delete(step) && !this.#lanes.holders.delete(step)) this.#lanes.repairs.delete(step);
   }
 
-  change(lane: Lane, content: Change, repeat: 'safe' | 'unsafe' = 'safe'): Promise<Answer> {
-    return new Promise((answered, failed) => this.add(lane, { content, repeat, answered, failed }));
-  }
-
-  /** Calls one of the schema's functions, in a transaction of its own. */
-  async read<T>(call: string): Promise<T> {
-    return JSON.parse(`${await this.select(`"${this.schema}".${call}`)}`) as T;
-  }
-
-  /** Gives the value of an SQL expression as text. */
-  select(content: string): Promise<string | null> {
+  /** Resolves to the step's answer, which is null if it had no effect. */
+  run<Answer = string | null>(lane: Lane, action: Action, repeat: 'safe' | 'unsafe' = 'safe'): Promise<Answer> {
     return new Promise((resolve, failed) =>
-      this.add('reads', { content, repeat: 'safe', answered: (value) => resolve(value as string | null), failed }),
+      this.add(lane, { action, repeat, answered: (answer) => resolve(answer as Answer), failed }),
     );
   }
 
@@ -109,137 +110,171 @@ export class StepQueue {
 
   /** The server may have crashed, which undoes the latest releases. */
   repeatReleases(): void {
-    for (const content of this.#unflushed.splice(0))
-      this.add('repairs', { content, repeat: 'persistent', answered() {} });
+    for (const action of this.#unflushed.splice(0))
+      this.add('repairs', { action, repeat: 'persistent', answered() {} });
   }
 
   close(): void {
-    this.#closed = true;
-    clearTimeout(this.#retry);
+    this.#closed = new BackendUnavailableError(`The connection to ${this.connection.server} was closed.`);
+    clearTimeout(this.#timer);
     this.connection.close();
-    const error = this.connection.failure!.toError();
     for (const lane of Object.values(this.#lanes)) {
-      for (const step of lane) if (lane.delete(step)) step.failed?.(error, performance.now());
+      for (const step of lane) if (lane.delete(step)) this.#rejectAsClosed(step);
     }
   }
+
+  #rejectAsClosed(step: Step): void {
+    if (step.repeat !== 'persistent') step.failed?.(this.#closed!, performance.now());
+  }
+
+  readonly #wake = (): void => {
+    if (this.#busy) return;
+    this.#busy = true;
+    clearTimeout(this.#timer);
+    setImmediate(this.#send);
+  };
 
   readonly #send = async (): Promise<void> => {
     if (this.#closed) return;
+    let batches = this.#take();
     // After a failure it goes on with nothing to send, so that it knows when the server is back.
-    if (this.#failures === 0 && Object.values(this.#lanes).every((lane) => lane.size === 0))
-      return void (this.#busy = false);
-    const startedAt = performance.now();
-    let taken: Taken[] = [];
+    if (this.#failures === 0 && batches.every(({ steps }) => steps.length === 0)) {
+      this.#busy = false;
+      if (Object.values(this.#lanes).some((lane) => lane.size > 0)) this.#timer = setTimeout(this.#wake, PAUSE_CHECK);
+      return;
+    }
+    if (this.#failures === 0) this.#failingSince = performance.now();
     try {
-      // A slow server is given longer each time, or it could never answer.
-      const patience = PATIENCE * Math.min(this.#failures + 1, 3);
-      if (this.connection.failure) await this.#replaceConnection(patience);
-      await this.#exchange((taken = this.#take()), patience);
+      if (this.connection.needsConnecting) {
+        batches = [];
+        await this.connection.connect(this.#failures);
+        batches = this.#take();
+      }
+      await this.#exchange(batches);
       setImmediate(this.#send);
     } catch (error) {
       if (this.#closed) return;
-      if (this.#failures++ === 0) this.#failingSince = startedAt;
       const failure = error instanceof ConnectionFailure ? error : new ConnectionFailure(`${error}`);
-      this.connection.close(failure);
-      this.#report(failure, taken);
-      this.#retry = setTimeout(this.#send, this.#failures === 1 ? 0 : backOff(this.#failures, 10, 300));
+      if (failure.code !== IDLE_SESSION_TIMEOUT) {
+        for (const { step, lane } of batches.flatMap(({ steps }) => steps))
+          if (step.repeat === 'unsafe' && lane.delete(step)) step.failed?.(failure.toError(), this.#failingSince);
+      }
+      // One broken connection is routine. It becomes an outage when the next one fails too.
+      if (++this.#failures > 1) this.#reportOutage(failure);
+      this.#timer = setTimeout(this.#send, this.#failures === 1 ? 0 : backOff(this.#failures, 10, 300));
     }
   };
 
-  async #replaceConnection(patience: number): Promise<void> {
-    this.#connectionNumber++;
-    this.connection = this.reconnect();
-    this.connection.onEnd = () => this.repeatReleases();
-    await this.connection.connect(patience);
-  }
+  #take(): Batch[] {
+    // There is always a batch of locks: it shows that this process is alive, and that the server takes writes.
+    const shared: Record<Kind, Batch[]> = { stores: [], locks: [{ steps: [] }], lookUps: [], reads: [] };
+    const alone = new Map<FailingKey, Batch>();
+    const moment = now();
+    let [values, waiting] = [0, 0];
+    const batchFor = (action: Action): Batch | undefined => {
+      const kind = kindOf(action);
+      const key = this.#failingKeys.find(action);
+      if (!key) {
+        const last = shared[kind].at(-1);
+        if (last && kind !== 'reads' && last.steps.length < STEPS_PER_BATCH) return last;
+        shared[kind].push({ steps: [] });
+        return shared[kind].at(-1);
+      }
+      if (alone.has(key) || key.retryAt > moment) return alone.get(key);
+      // However many keys are blocked, they hold up one round trip only briefly.
+      if (key.lockTimeout > FIRST_LOCK_TIMEOUT && waiting >= LONGEST_LOCK_TIMEOUT) return undefined;
+      waiting += key.lockTimeout;
+      alone.set(key, { steps: [], key });
+      shared[kind].unshift(alone.get(key)!);
+      if (shared[kind].length === 1) shared[kind].push({ steps: [] });
+      return alone.get(key);
+    };
 
-  #take(): Taken[] {
-    const taken: Taken[] = [];
-    let values = 0;
+    this.#failingKeys.prune();
     for (const [name, lane] of Object.entries(this.#lanes)) {
       let room = SHARES[name as Lane];
       for (const step of lane) {
-        if (room-- === 0) break;
-        const { content } = step;
-        if (typeof content !== 'string' && content.value) {
-          if (values > MAX_VALUES) continue;
-          values += content.value.length;
-        }
-        taken.push({ step, lane });
+        const size = step.action.value?.length ?? 0;
+        const batch = size > 0 && values > MAX_VALUES ? undefined : batchFor(step.action);
+        if (!batch) continue;
+        batch.steps.push({ step, lane });
+        values += size;
+        if (--room === 0) break;
       }
     }
-    return taken;
+    return KINDS.flatMap((kind) => shared[kind].filter(({ steps }) => steps.length > 0 || kind === 'locks'));
   }
 
-  async #exchange(taken: Taken[], patience: number): Promise<void> {
-    const changes = taken.filter(({ step }) => typeof step.content !== 'string');
-    const reads = taken.slice(changes.length);
-    // There is always one batch: it shows that this process is alive, and that the server takes writes.
-    const batches = [changes.splice(0, STEPS_PER_TRANSACTION)];
-    while (changes.length > 0) batches.push(changes.splice(0, STEPS_PER_TRANSACTION));
-    const contents = batches.map((batch) => batch.map(({ step }) => contentOf(step)));
-    const caller = [
-      this.owner.process,
-      this.#connectionNumber,
-      `${this.owner.listenerId ?? null}`,
-      this.#origin,
-    ].join();
-    // A read's answer can be large. If this process stopped reading it in the transaction that has the keys, they would stay locked.
-    const calls = [
-      ...contents.map((batch) => `"${this.schema}".lock_steps(${caller},${argumentsFor(batch)})`),
-      ...reads.map(({ step }) => step.content),
-    ];
-    for (const { step } of taken) step.sent = true;
-
+  async #exchange(batches: Batch[]): Promise<void> {
+    const resultsTimeout = this.#resultsLocked ? 1 : LOCK_TIMEOUT;
+    const actions = batches.map(({ steps }) => steps.map(({ step }) => markAsSent(step)));
+    const encoded = batches.map(({ key }, index) =>
+      encodeBatch(actions[index]!, key?.lockTimeout ?? LOCK_TIMEOUT, resultsTimeout),
+    );
     const sentAt = performance.now();
-    const sql = calls.map((call) => `${BEGIN};SELECT ${call};COMMIT`).join(';');
-    const values = await this.connection.query(sql, patience);
+    const { flushed, replies } = await this.connection.send(encoded, this.#failures, this.#reportOutage);
     this.#failures = 0;
     this.outage = undefined;
 
-    const answer = ({ step, lane }: Taken, value: Answer): void => {
-      if (lane.delete(step)) step.answered(value, sentAt);
-    };
-    for (const [index, batch] of batches.entries()) {
-      const { now, durable, answers, grants } = readReply(contents[index]!, values[index]!);
-      this.#clock = { local: sentAt, server: now };
-      this.#noteReleases(contents[index]!, durable);
-      for (const [place, each] of batch.entries()) answer(each, answers[place]!);
-      for (const [request, token] of grants) if (token > 0) this.owner.granted(request, token, sentAt);
+    // A flush takes all earlier commits to the disk with it.
+    if (flushed) this.#unflushed.length = 0;
+    for (const [index, reply] of replies.entries()) {
+      const [batch, sent] = [batches[index]!, actions[index]!];
+      if ('failure' in reply) this.#batchFailed(batch, sent, reply.failure);
+      else {
+        if (!flushed) this.#unflushed.push(...sent.filter(({ action }) => action === 'release'));
+        this.#batchAnswered(batch, sent, reply, sentAt);
+      }
     }
-    for (const [index, each] of reads.entries()) answer(each, values[batches.length + index]!);
-  }
-
-  /** A durable commit takes all earlier ones to the disk with it. */
-  #noteReleases(changes: Change[], durable: boolean): void {
-    if (durable) return void (this.#unflushed.length = 0);
-    for (const change of changes) if (change.action === 'release') this.#unflushed.push(change);
     if (this.#unflushed.length > 2 * MAX_UNFLUSHED) this.#unflushed = this.#unflushed.slice(-MAX_UNFLUSHED);
   }
 
-  /** One broken connection is routine. It becomes an outage when the next one fails too. */
-  #report(failure: ConnectionFailure, taken: Taken[]): void {
-    const error = failure.toError();
-    const since = this.#failingSince;
-    if (failure.code !== IDLE_SESSION_TIMEOUT) {
-      for (const { step, lane } of taken)
-        if (step.repeat === 'unsafe' && lane.delete(step)) step.failed?.(error, since);
+  #batchAnswered({ steps, key }: Batch, sent: Action[], outcome: BatchOutcome, sentAt: number): void {
+    this.#clock = { local: sentAt, server: outcome.now };
+    if (key) this.#failingKeys.succeeded(key);
+    if (sent.some(needsResults)) this.#resultsLocked = false;
+    const { answers, granted } = decodeBatch(sent, outcome);
+    for (const [index, { step, lane }] of steps.entries())
+      if (answers[index] !== LATER && lane.delete(step)) step.answered(answers[index], sentAt);
+    for (const [request, token] of granted) if (token > 0) this.owner.granted(request, token, sentAt);
+  }
+
+  /** The server has undone the batch. Its steps are sent again, unless they are known to be at fault. */
+  #batchFailed({ steps, key }: Batch, sent: Action[], { stage, code, message }: BatchFailure): void {
+    for (const [index, { step }] of steps.entries()) step.sent = sent[index]!.again === true;
+    let cause = message.replace(/\.$/, '');
+    if (stage === 'results') {
+      this.#resultsLocked = true;
+      if (BLOCKED.has(code)) cause = 'another session has locked the table once_results, as VACUUM FULL does';
+    } else if (key) {
+      this.#failingKeys.failedAgain(key);
+      if (BLOCKED.has(code) && now() < key.since + SILENCE_TIMEOUT) return;
+      if (BLOCKED.has(code)) cause = "another session's open transaction has locked this key's rows";
+    } else if (sent.some((action) => kindOf(action) !== 'reads')) {
+      for (const action of sent) this.#failingKeys.suspect(action);
+      return;
     }
-    if (this.#failures === 1) return;
-    this.outage = { error, since };
+    const error = new BackendUnavailableError(`${this.connection.server} refused the request: ${cause}.`);
+    for (const { step, lane } of steps) {
+      // A persistent step for a result would be sent again at once, and keep plain locks waiting for their turn.
+      const stays = step.repeat === 'persistent' && stage !== 'results';
+      if (stays ? lane.has(step) : lane.delete(step)) step.failed?.(error);
+    }
+  }
+
+  readonly #reportOutage = (failure: ConnectionFailure): void => {
+    const { error, since } = (this.outage = { error: failure.toError(), since: this.#failingSince });
     for (const lane of Object.values(this.#lanes)) {
       for (const step of Array.from(lane))
         if (step.repeat !== 'persistent' && lane.delete(step)) step.failed?.(error, since);
     }
     this.owner.outage(error, since);
-  }
+  };
 }
 
-interface Taken {
-  readonly step: Step;
-  readonly lane: Set<Step>;
-}
-
-function contentOf({ content, sent }: Step): Change {
-  return sent ? { ...(content as Change), again: true } : (content as Change);
+/** Gives the step as it is sent this time. */
+function markAsSent(step: Step): Action {
+  const action = step.sent ? { ...step.action, again: true } : step.action;
+  step.sent = true;
+  return action;
 }

@@ -28,11 +28,7 @@ export function loadCases(server: () => PostgresServer, size: { keys: number; lo
   test(`after ${size.keys} distinct keys, some left by a dead process, the tables are empty again`, async () => {
     const { schema, app, bystander, backend, count } = await withBystander();
     const dead = await backend();
-    await inBulk(size.keys / 10, async (index) => {
-      await (
-        await dead.hold(`dead:${index}`, { ttl: 2000 })
-      ).ticket.storeResult!('result', 1);
-    });
+    await inBulk(size.keys / 10, (index) => dead.store(`dead:${index}`, 'result', 1, { ttl: 2000 }));
     await dead.ask('bystander', { ttl: 1000 }).hears('busy');
     await dead.backend.close();
     await server().query(`UPDATE ${schema}.lock_processes SET seen_at = seen_at - interval '1 minute'`);

@@ -22,8 +22,7 @@ test('100 free keys are taken in one round trip, and released in one', async () 
     times(100, (index) => `key:${index}`),
     () => {},
   );
-  // A query ends in a zero byte.
-  const queries = sent.split('COMMIT\0').map((query) => query.match(/"(ask|release)"/g) ?? []);
+  const queries = sent.split('CALL ').map((query) => query.match(/"(ask|release)"/g) ?? []);
   expect(queries.filter((steps) => steps.length > 0)).toEqual([Array(100).fill('"ask"'), Array(100).fill('"release"')]);
 });
 
@@ -57,12 +56,11 @@ test('a process that stops reading a large answer blocks no key', async () => {
   const { backend, count } = stage(server);
   const proxy = await Proxy.start(server.port);
   const [a, b] = [await backend(proxy.port), await backend()];
-  await (
-    await b.hold('large')
-  ).ticket.storeResult!('x'.repeat(250_000), 60_000);
+  const reader = (await a.hold('large')).ticket;
+  await a.backend.results!.store(reader, 'x'.repeat(8_000_000), 60_000, false);
   const { ticket } = await a.hold('key');
   proxy.connections.find(({ listens }) => !listens)!.sockets[1]!.pause();
-  void Promise.allSettled([...times(64, () => a.backend.readResult!('large')), ticket.release()]);
+  void Promise.allSettled([a.backend.results!.read(reader), ticket.release()]);
   await until(async () => (await server.query(`SELECT FROM pg_stat_activity WHERE wait_event = 'ClientWrite'`))[0]);
   expect(await count('lock_holders')).toBe(1);
   await b.hold('key');

@@ -46,7 +46,7 @@ describe('a crash with synchronous_commit off', () => {
       await until(() => grants.length === 2);
     },
     // Holds, leases and slots are written by the same function.
-    'a result': async (a) => (await a.hold('key')).ticket.storeResult!('done', 60_000),
+    'a result': (a) => a.store('key', 'done', 60_000),
   };
 
   test.each(Object.keys(DURABLE))('does not undo %s', async (name) => {
@@ -113,8 +113,11 @@ describe('a broken connection', () => {
     door.targetPort = server.port;
     door.reset();
     await ticket.release();
+    const { localPort } = slow.connections.find(({ listens }) => !listens)!.sockets[1]!;
     slow.heal();
-    await until(() => server.program.output.includes('a connection that their process has given up'));
+    await until(
+      async () => !(await server.query('SELECT FROM pg_stat_activity WHERE client_port = $1', [localPort]))[0],
+    );
     expect(await count('lock_holders')).toBe(0);
   });
 
@@ -124,7 +127,7 @@ describe('a broken connection', () => {
     const [operator, a] = [await backend(proxy.port), await backend()];
     const [first, second] = [await a.hold('key'), a.ask('key')];
     proxy.drop('replies');
-    const revoked = operator.backend.revokeHolders!('key', undefined);
+    const revoked = operator.backend.operating!.revoke('key', undefined);
     await first.hears('lost');
     await first.ticket.release();
     await second.hears('held');
@@ -181,9 +184,10 @@ describe('time', () => {
     const [a, operator] = [await backend(), await backend()];
     const { ticket, grants } = await a.hold('key');
     const [before] = (await operator.backend.inspect('key')).holders;
-    await operator.backend.revokeHolders!('key', undefined);
+    await operator.backend.operating!.revoke('key', undefined);
     ticket.renew();
-    expect([await ticket.storeResult!('late', 1000), await ticket.becomeLease!(1000)]).toEqual([false, false]);
+    expect(await a.backend.results!.store(ticket, 'late', 1000, false)).toBe('lost');
+    expect(await a.backend.leases!.make(ticket, 'ab'.repeat(32), 1000)).toBe(false);
     expect([grants.length, (await operator.backend.inspect('key')).holders]).toEqual([1, [before]]);
   });
 });

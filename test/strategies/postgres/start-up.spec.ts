@@ -38,7 +38,7 @@ describe('the schema', () => {
   test('what is missing is created, and what is there is kept', async () => {
     const { schema, start } = stage(server);
     await (await start()).locks.lease('key', { ttl: '1h' });
-    await server.query(`DROP TABLE ${schema}.once_results; DROP FUNCTION ${schema}.lock_state`);
+    await server.query(`DROP TABLE ${schema}.once_results; DROP FUNCTION ${schema}.lock_v2_state`);
     const { locks } = await start();
     expect(await locks.once('other', () => 7, { keep: '1s' })).toBe(7);
     expect((await locks.inspect('key')).holders).toMatchObject([{ kind: 'lease' }]);
@@ -47,7 +47,9 @@ describe('the schema', () => {
   test('migrate: false creates nothing, and starts once the SQL has been run, however often', async () => {
     const { schema } = stage(server);
     const options = { url: server.url, schema, migrate: false };
-    await expect(start(options)).rejects.toMatchObject(unavailable(/migrate is false\. Run .*postgresSchema\(\)/));
+    await expect(start(options)).rejects.toMatchObject(
+      unavailable(/migrate is false\. Run .*postgresSchema\('s\w+'\)/),
+    );
     expect(await server.query('SELECT FROM pg_namespace WHERE nspname = $1', [schema])).toEqual([]);
     await server.query(postgresSchema(schema) + postgresSchema(schema));
     expect(await works(start(options))).toBe(true);
@@ -57,9 +59,9 @@ describe('the schema', () => {
     const { schema } = stage(server);
     await server.query('CREATE ROLE "plain user" LOGIN');
     const options = { url: urlOn(server.port, 'plain%20user'), schema };
-    await expect(start(options)).rejects.toMatchObject(unavailable(/may not create it.*postgresSchema\(\)/));
+    await expect(start(options)).rejects.toMatchObject(unavailable(/may not create it.*postgresSchema\('s\w+'\)/));
     await server.query(
-      `${postgresSchema(schema)}; REVOKE ALL ON ALL FUNCTIONS IN SCHEMA ${schema} FROM PUBLIC;
+      `${postgresSchema(schema)}; REVOKE ALL ON ALL ROUTINES IN SCHEMA ${schema} FROM PUBLIC;
       GRANT USAGE ON SCHEMA ${schema} TO "plain user"`,
     );
     const { message } = await start(options).catch((error) => error);
@@ -69,7 +71,7 @@ describe('the schema', () => {
     expect(await locks.once('key', () => ids.nextId(), { keep: '1s' })).toMatch(/^\d+$/);
     await locks.lease('key', { ttl: '1h' });
     expect(await locks.revoke('key')).toBe(1);
-    expect(await server.query(`SET ROLE "plain user"; SELECT ${schema}.lock_sweep() AS more`)).toEqual([
+    expect(await server.query(`SET ROLE "plain user"; SELECT ${schema}.lock_v2_sweep() AS more`)).toEqual([
       { more: false },
     ]);
   });
@@ -152,7 +154,7 @@ describe('connecting', () => {
     await until(() => lookup.mock.calls.length > 1);
     const asked = app.locks.inspect('key').catch((error) => error);
     await app.close();
-    expect(await asked).toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
+    expect(await asked).toMatchObject({ code: 'SHUTTING_DOWN' });
   });
 
   test('a password function is asked again for each connection, also beside a url', async () => {

@@ -71,7 +71,9 @@ export function stage(server: PostgresServer) {
         await asked.hears('held');
         return asked;
       };
-      return { backend, ask, hold, locks: backend };
+      const store = async (key: string, result: string, ms: number, request?: Partial<LockRequest>) =>
+        backend.results!.store((await hold(key, request)).ticket, result, ms, false);
+      return { backend, ask, hold, store, locks: backend };
     },
   };
 }

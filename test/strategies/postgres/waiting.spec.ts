@@ -188,7 +188,9 @@ describe('dead waiters', () => {
     proxy.hold();
     await server.query(`UPDATE ${schema}.lock_processes SET seen_at = seen_at - interval '10 seconds';
       SELECT setval('${schema}.lock_swept_at', 1)`);
-    await until(async () => (await server.query(`SELECT ${schema}.lock_sweep()`), (await count('lock_waiters')) === 1));
+    await until(
+      async () => (await server.query(`SELECT ${schema}.lock_v2_sweep()`), (await count('lock_waiters')) === 1),
+    );
     proxy.heal();
     await until(async () => (await count('lock_waiters')) === 2);
     await holder.ticket.release();

@@ -1,48 +1,70 @@
 import { LONGEST_ADVANCE } from './queue.sql.js';
-import { CHANNEL } from './tables.sql.js';
 
 const MINE = 'key = the_key AND process = caller AND request = step.request';
 const STANDS = 'held_until IS NOT NULL AND greatest(held_until, kept_until) > moment';
 
-/** The rarer steps: holds, leases, revoking, results and slots. */
-export const changeFunction = (s: string): string => `
--- Runs the steps in order. An outcome is null where a step changed nothing. The caller's grants on the way are in handed.
-CREATE OR REPLACE FUNCTION ${s}.lock_change(
+/** How many bytes of results one batch returns, apart from the last result. Renewals wait while an answer is on its way. */
+const MAX_RESULT_BYTES = 1_000_000;
+
+const replaceRecord = (table: string): string => `
+      IF (SELECT record FROM ${table} WHERE key = the_key) IS NOT DISTINCT FROM decode(step.expected, 'hex') THEN
+        INSERT INTO ${table} (key, record) VALUES (the_key, decode(step.value, 'hex'))
+          ON CONFLICT (key) DO UPDATE SET record = excluded.record RETURNING 'done' INTO outcome;
+      END IF;`;
+
+/** The rarer steps: holdAtLeast, leases, revoking, results and records. */
+export const changeFunctions = (s: string, f: string): string => `
+-- Runs the steps in order. An outcome is null where a step changed nothing. The grants are as advance returns them.
+CREATE OR REPLACE FUNCTION ${f}change(
   caller bigint, steps jsonb, moment timestamptz, OUT outcomes text[], OUT handed bigint[]
 ) LANGUAGE plpgsql AS $$
 DECLARE
   step record;
   holder record;
   the_key bytea;
-  span interval;
+  expiry timestamptz;
   outcome text;
 BEGIN
   FOR step IN SELECT * FROM jsonb_to_recordset(steps) AS (
-    action text, key text, request bigint, ms float8, token bigint, value text, expected text
+    action text, key text, request bigint, ms float8, token bigint, value text, expected text, secret text
   ) LOOP
     the_key := decode(step.key, 'hex');
-    span := step.ms * interval '1 millisecond';
+    expiry := moment + step.ms * interval '1 millisecond';
     outcome := NULL;
 
     CASE step.action
     WHEN 'advance' THEN
-      handed := handed || ${s}.lock_advance(the_key, caller, moment);
+      handed := handed || ${f}advance(the_key, caller, moment);
       IF clock_timestamp() > moment + ${LONGEST_ADVANCE} THEN outcome := 'unfinished'; END IF;
 
     WHEN 'keep' THEN
-      UPDATE ${s}.lock_holders SET kept_until = greatest(kept_until, moment + span)
+      UPDATE ${s}.lock_holders SET kept_until = greatest(kept_until, expiry)
         WHERE ${MINE} AND ${STANDS} AND NOT revoked RETURNING 'done' INTO outcome;
 
-    WHEN 'become lease' THEN
-      UPDATE ${s}.lock_holders SET kind = 'lease', held_until = NULL, kept_until = moment + span, unread_by = NULL
+    WHEN 'make lease' THEN
+      UPDATE ${s}.lock_holders SET kind = 'lease', held_until = NULL, kept_until = expiry, unread_by = NULL
         WHERE ${MINE} AND greatest(held_until, kept_until) > moment AND NOT revoked
           AND (held_until IS NOT NULL OR kind = 'lease')
         RETURNING 'done' INTO outcome;
+      IF FOUND THEN
+        INSERT INTO ${s}.lock_details (key, process, request, check_at, secret)
+          VALUES (the_key, caller, step.request, expiry + interval '1 minute', decode(step.secret, 'hex'))
+          ON CONFLICT (key, process, request) DO UPDATE SET secret = excluded.secret;
+      END IF;
 
     WHEN 'change lease' THEN
-      UPDATE ${s}.lock_holders SET kept_until = CASE WHEN step.ms > 0 THEN moment + span ELSE '-infinity' END
-        WHERE key = the_key AND token = step.token AND kind = 'lease' AND kept_until > moment RETURNING 'done' INTO outcome;
-      handed := handed || ${s}.lock_advance(the_key, caller, moment);
+      UPDATE ${s}.lock_holders h SET kept_until = CASE WHEN step.ms > 0 THEN expiry ELSE '-infinity' END
+        WHERE key = the_key AND token = step.token AND kind = 'lease' AND kept_until > moment AND (
+          SELECT secret <> decode(coalesce(step.secret, ''), 'hex') FROM ${s}.lock_details d
+          WHERE d.key = the_key AND d.process = h.process AND d.request = h.request
+        ) IS NOT TRUE
+        RETURNING process, request INTO holder;
+      IF FOUND THEN
+        outcome := 'done';
+        DELETE FROM ${s}.lock_details
+          WHERE key = the_key AND process = holder.process AND request = holder.request AND step.ms = 0;
+      END IF;
+      handed := handed || ${f}advance(the_key, caller, moment);
 
     WHEN 'revoke' THEN
       FOR holder IN
@@ -51,29 +73,63 @@ BEGIN
         RETURNING process, request, token, (SELECT listener FROM ${s}.lock_processes p WHERE p.process = h.process)
       LOOP
         outcome := concat_ws(' ', outcome, holder.token);
-        CONTINUE WHEN holder.listener IS NULL;
-        PERFORM pg_notify('${CHANNEL}' || holder.process, 'revoked ' || holder.request);
+        IF holder.listener IS NOT NULL THEN handed := handed || ARRAY[[holder.request, -1, holder.process]]; END IF;
       END LOOP;
-      handed := handed || ${s}.lock_advance(the_key, caller, moment);
+      handed := handed || ${f}advance(the_key, caller, moment);
 
     WHEN 'store result' THEN
-      INSERT INTO ${s}.once_results (key, expires_at, result)
-        SELECT the_key, moment + span, decode(step.value, 'hex') FROM ${s}.lock_holders
-        WHERE ${MINE} AND ${STANDS} AND NOT revoked
-        ON CONFLICT (key) DO UPDATE SET expires_at = excluded.expires_at, result = excluded.result
-        RETURNING 'done' INTO outcome;
-
-    WHEN 'delete result' THEN
-      DELETE FROM ${s}.once_results WHERE key = the_key AND expires_at > moment RETURNING 'done' INTO outcome;
-
-    WHEN 'replace slot' THEN
-      IF (SELECT record FROM ${s}.worker_slots WHERE key = the_key) IS NOT DISTINCT FROM decode(step.expected, 'hex') THEN
-        INSERT INTO ${s}.worker_slots (key, record) VALUES (the_key, decode(step.value, 'hex'))
-          ON CONFLICT (key) DO UPDATE SET record = excluded.record RETURNING 'done' INTO outcome;
+      IF (SELECT result = decode(step.value, 'hex') FROM ${s}.once_results WHERE key = the_key) THEN
+        outcome := 'stored';
+      ELSIF (SELECT forgotten FROM ${s}.lock_details WHERE ${MINE}) THEN
+        outcome := 'forgotten';
+      ELSE
+        INSERT INTO ${s}.once_results (key, expires_at, result)
+          SELECT the_key, expiry, decode(step.value, 'hex') FROM ${s}.lock_holders WHERE ${MINE} AND ${STANDS} AND NOT revoked
+          ON CONFLICT (key) DO UPDATE SET expires_at = excluded.expires_at, result = excluded.result
+          RETURNING 'stored' INTO outcome;
       END IF;
+
+    WHEN 'forget result' THEN
+      DELETE FROM ${s}.once_results WHERE key = the_key RETURNING CASE WHEN expires_at > moment THEN 'done' END INTO outcome;
+      INSERT INTO ${s}.lock_details (key, process, request, check_at, forgotten)
+        SELECT key, process, request, held_until + interval '1 minute', true FROM ${s}.lock_holders
+        WHERE key = the_key AND kind = 'exclusive' AND ${STANDS}
+        ON CONFLICT (key, process, request) DO UPDATE SET forgotten = true;
+
+    WHEN 'replace slot' THEN${replaceRecord(`${s}.worker_slots`)}
+
+    WHEN 'replace tick' THEN${replaceRecord(`${s}.tick_records`)}
     END CASE;
 
     outcomes := array_append(outcomes, outcome);
   END LOOP;
+END $$;
+
+-- Gives each step's result in hex digits, or null, or 'later' once the answer is large enough. The steps that ask for the
+-- result or the lock, and have found no result, are returned as asks.
+CREATE OR REPLACE FUNCTION ${f}look_up(caller bigint, steps jsonb, moment timestamptz, OUT results text[], OUT asks jsonb)
+LANGUAGE plpgsql AS $$
+DECLARE
+  step record;
+  the_key bytea;
+  result_found text;
+  room bigint := ${MAX_RESULT_BYTES};
+  unanswered jsonb[] := '{}';
+BEGIN
+  FOR step IN SELECT whole, whole ->> 'action' AS action, (whole ->> 'request')::bigint AS request
+    FROM jsonb_array_elements(steps) whole
+  LOOP
+    the_key := decode(step.whole ->> 'key', 'hex');
+    SELECT CASE WHEN room > 0 THEN encode(result, 'hex') ELSE 'later' END INTO result_found
+      FROM ${s}.once_results WHERE key = the_key AND expires_at > moment;
+    room := room - coalesce(octet_length(result_found) / 2, 0);
+    results := array_append(results, result_found);
+    IF step.action = 'read result' THEN
+      DELETE FROM ${s}.lock_details WHERE ${MINE} AND secret IS NULL;
+    ELSIF result_found IS NULL THEN
+      unanswered := array_append(unanswered, step.whole);
+    END IF;
+  END LOOP;
+  asks := to_jsonb(unanswered);
 END $$;
 `;

@@ -1,9 +1,9 @@
-import { BY_INDEX } from './tables.sql.js';
+import { CHANNEL } from './tables.sql.js';
 
-/** Functions that change nothing, and wait for no key. Each gives JSON. */
-export const readFunctions = (s: string): string => `
--- What a process may have missed. It is one statement, so a request that is being granted shows in exactly one list.
-CREATE OR REPLACE FUNCTION ${s}.lock_news(caller bigint) RETURNS json LANGUAGE plpgsql ${BY_INDEX} AS $$
+/** The steps that wait for no key. Each gives JSON. */
+export const readFunctions = (s: string, f: string): string => `
+-- What a process may have missed.
+CREATE OR REPLACE FUNCTION ${f}news(caller bigint) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
   moment timestamptz := clock_timestamp();
 BEGIN
@@ -18,22 +18,22 @@ BEGIN
     SELECT json_build_object(
       'waiting', ARRAY(SELECT request FROM ${s}.lock_waiters WHERE process = caller),
       'unread', ARRAY(
-        SELECT json_build_array(request, token, ${s}.lock_millis(granted_at), revoked, encode(key, 'hex'))
-        FROM ${s}.lock_holders WHERE unread_by = caller AND held_until > moment
+        SELECT json_build_array(request, revoked, encode(key, 'hex'))
+        FROM ${s}.lock_holders WHERE unread_by IN (caller, -caller) AND held_until > moment
       ),
       'stalled', ARRAY(
         SELECT encode(key, 'hex') FROM awaited WHERE taken_until IS NULL AND (
-          SELECT NOT ${s}.lock_is_alive(seen_at, listener, ttl, moment) OR ${s}.lock_has_room(key, kind, max_holders, moment)
+          SELECT NOT ${f}is_alive(seen_at, listener, ttl, moment) OR ${f}has_room(key, kind, max_holders, moment)
           FROM (SELECT * FROM ${s}.lock_waiters w WHERE w.key = awaited.key ORDER BY place LIMIT 1) head
           LEFT JOIN ${s}.lock_processes USING (process)
         )
       ),
-      'nextExpiry', (SELECT ${s}.lock_millis(min(taken_until)) - ${s}.lock_millis(moment) FROM awaited)
+      'nextExpiry', (SELECT ${f}millis(min(taken_until)) - ${f}millis(moment) FROM awaited)
     )
   );
 END $$;
 
-CREATE OR REPLACE FUNCTION ${s}.lock_state(the_key bytea) RETURNS json LANGUAGE plpgsql ${BY_INDEX} AS $$
+CREATE OR REPLACE FUNCTION ${f}state(the_key bytea) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
   moment timestamptz := clock_timestamp();
 BEGIN
@@ -43,8 +43,8 @@ BEGIN
       SELECT json_build_object(
         'kind', CASE WHEN held_until > moment OR kind = 'lease' THEN kind ELSE 'holdAtLeast' END,
         'token', token,
-        'since', ${s}.lock_millis(granted_at),
-        'expiresAt', ${s}.lock_millis(greatest(held_until, kept_until)),
+        'since', ${f}millis(granted_at),
+        'expiresAt', ${f}millis(greatest(held_until, kept_until)),
         'host', encode(host, 'hex'),
         'pid', pid
       )
@@ -54,33 +54,66 @@ BEGIN
     'waiting', (
       SELECT coalesce(sum(requests), 0)
       FROM (SELECT process, ttl, count(*) AS requests FROM ${s}.lock_waiters WHERE key = the_key GROUP BY 1, 2) w
-      JOIN ${s}.lock_processes USING (process) WHERE ${s}.lock_is_alive(seen_at, listener, ttl, moment)
+      JOIN ${s}.lock_processes USING (process) WHERE ${f}is_alive(seen_at, listener, ttl, moment)
     )
   );
 END $$;
 
--- The state of the first keys in a range that have any rows.
-CREATE OR REPLACE FUNCTION ${s}.lock_states(low bytea, high bytea, how_many integer)
-RETURNS json LANGUAGE plpgsql ${BY_INDEX} SET enable_hashagg = off AS $$
+-- The state of the first keys in a range that have a waiter's row or, unless only_awaited, a holder's.
+CREATE OR REPLACE FUNCTION ${f}states(low bytea, high bytea, how_many integer, only_awaited boolean)
+RETURNS json LANGUAGE plpgsql SET enable_hashagg = off AS $$
 BEGIN
   RETURN to_json(ARRAY(
-    SELECT ${s}.lock_state(key) FROM (
-      (SELECT DISTINCT key FROM ${s}.lock_holders WHERE key >= low AND key < high ORDER BY key LIMIT how_many) UNION
+    SELECT ${f}state(key) FROM (
+      (SELECT DISTINCT key FROM ${s}.lock_holders WHERE key >= low AND key < high AND NOT only_awaited
+        ORDER BY key LIMIT how_many) UNION
       (SELECT DISTINCT key FROM ${s}.lock_waiters WHERE key >= low AND key < high ORDER BY key LIMIT how_many)
       ORDER BY key LIMIT how_many
     ) page
   ));
 END $$;
 
-CREATE OR REPLACE FUNCTION ${s}.once_result(the_key bytea) RETURNS json LANGUAGE plpgsql ${BY_INDEX} AS $$
-BEGIN
-  RETURN (SELECT to_json(encode(result, 'hex')) FROM ${s}.once_results WHERE key = the_key AND expires_at > clock_timestamp());
-END $$;
+-- What any role may read about the server. Only a logical subscriber's sender belongs to a database.
+CREATE OR REPLACE FUNCTION ${f}server() RETURNS json LANGUAGE sql AS $$
+  SELECT json_build_object(
+    'fsync', current_setting('fsync'),
+    'synchronousNames', current_setting('synchronous_standby_names'),
+    'replicas', ARRAY(
+      SELECT json_build_object('name', r.application_name, 'logical', datid IS NOT NULL, 'syncState', sync_state)
+      FROM pg_stat_replication r JOIN pg_stat_activity USING (pid)
+      WHERE r.application_name NOT IN ('pg_basebackup', 'pg_receivewal')
+    ),
+    'connections', (SELECT count(*) FROM pg_stat_activity WHERE datid IS NOT NULL),
+    'allowed', current_setting('max_connections')::int - current_setting('superuser_reserved_connections')::int
+  )
+$$;
 
-CREATE OR REPLACE FUNCTION ${s}.worker_slot(the_key bytea) RETURNS json LANGUAGE plpgsql AS $$
+-- Runs a step that needs no key's advisory lock.
+CREATE OR REPLACE FUNCTION ${f}read(caller bigint, step jsonb) RETURNS json LANGUAGE plpgsql AS $$
+DECLARE
+  the_key bytea := decode(step ->> 'key', 'hex');
+  high bytea := decode(step ->> 'high', 'hex');
+  clock float8 := ${f}millis(clock_timestamp());
 BEGIN
-  RETURN json_build_array(
-    (SELECT encode(record, 'hex') FROM ${s}.worker_slots WHERE key = the_key), ${s}.lock_millis(clock_timestamp())
-  );
+  CASE step ->> 'action'
+  WHEN 'news' THEN RETURN ${f}news(caller);
+  WHEN 'state' THEN RETURN ${f}state(the_key);
+  WHEN 'states' THEN RETURN ${f}states(the_key, high, (step ->> 'count')::integer, (step ->> 'awaited')::boolean);
+  WHEN 'server' THEN RETURN ${f}server();
+  WHEN 'sweep' THEN RETURN to_json(${f}sweep());
+  WHEN 'notify' THEN PERFORM pg_notify('${CHANNEL}' || caller, step ->> 'payload');
+  WHEN 'ping' THEN NULL;
+  WHEN 'result expiry' THEN
+    RETURN (SELECT to_json(${f}millis(expires_at)) FROM ${s}.once_results WHERE key = the_key AND expires_at > clock_timestamp());
+  WHEN 'read slot' THEN
+    RETURN json_build_array((SELECT encode(record, 'hex') FROM ${s}.worker_slots WHERE key = the_key), clock);
+  WHEN 'read tick' THEN
+    RETURN json_build_array((SELECT encode(record, 'hex') FROM ${s}.tick_records WHERE key = the_key), clock);
+  WHEN 'list ticks' THEN
+    RETURN to_json(ARRAY(
+      SELECT json_build_array(encode(key, 'hex'), encode(record, 'hex')) FROM ${s}.tick_records WHERE key >= the_key AND key < high
+    ));
+  END CASE;
+  RETURN NULL;
 END $$;
 `;

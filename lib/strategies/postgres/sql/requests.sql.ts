@@ -13,10 +13,10 @@ const STEPS = `(
  * Asking, renewing and releasing. Each function deals with all the uncontended keys in one statement, and with the rest one by
  * one. Rows are looked up in subqueries, since a join that was planned for an empty table would read all of a full one.
  */
-export const requestFunctions = (s: string): string => `
--- These three give a pair [request, token] for each of the caller's requests that they grant or renew. In place of the
+export const requestFunctions = (s: string, f: string): string => `
+-- These three return a [request, token, process] for each request that they grant or renew, as advance does. In place of the
 -- token, -1 says that the grant was revoked, and 0 that it has become a lease.
-CREATE OR REPLACE FUNCTION ${s}.lock_ask(caller bigint, steps jsonb, moment timestamptz)
+CREATE OR REPLACE FUNCTION ${f}ask(caller bigint, steps jsonb, moment timestamptz)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
   step record;
@@ -26,18 +26,18 @@ DECLARE
 BEGIN
   WITH added AS (
     INSERT INTO ${s}.lock_holders (key, process, request, kind, token, granted_at, held_until)
-    SELECT key, caller, request, kind, ${s}.lock_next_token(), moment, moment + ttl
+    SELECT key, caller, request, kind, ${f}next_token(), moment, moment + ttl
     FROM (SELECT DISTINCT ON (key) * FROM ${STEPS} every ORDER BY key, n) earliest
     WHERE (SELECT true FROM ${s}.lock_holders WHERE key = earliest.key LIMIT 1) IS NULL
       AND (SELECT true FROM ${s}.lock_waiters WHERE key = earliest.key LIMIT 1) IS NULL
     RETURNING request, token
   )
-  SELECT array_agg(ARRAY[request, token]), array_agg(request) INTO grants, granted FROM added;
+  SELECT array_agg(ARRAY[request, token, 0]), array_agg(request) INTO grants, granted FROM added;
   IF cardinality(granted) = jsonb_array_length(steps) THEN RETURN grants; END IF;
 
   FOR step IN SELECT * FROM ${STEPS} every LOOP
     CONTINUE WHEN step.request = ANY (granted);
-    grants := grants || ${s}.lock_advance(step.key, caller, moment);
+    grants := grants || ${f}advance(step.key, caller, moment);
     its_token := NULL;
     -- A request that is sent again may have been granted already.
     IF step.again THEN
@@ -46,11 +46,11 @@ BEGIN
         WHERE ${HOLDER} RETURNING CASE WHEN revoked THEN -1 ELSE token END INTO its_token;
     END IF;
     IF its_token IS NOT NULL THEN
-      grants := grants || ARRAY[[step.request, its_token]];
+      grants := grants || ARRAY[[step.request, its_token, 0]];
     ELSIF NOT EXISTS (SELECT FROM ${s}.lock_waiters WHERE key = step.key)
-      AND ${s}.lock_has_room(step.key, step.kind, step.max_holders, moment) THEN
-      its_token := ${s}.lock_grant(step.key, caller, step.request, step.kind, step.ttl, moment, NULL);
-      grants := grants || ARRAY[[step.request, its_token]];
+      AND ${f}has_room(step.key, step.kind, step.max_holders, moment) THEN
+      its_token := ${f}grant(step.key, caller, step.request, step.kind, step.ttl, moment, NULL);
+      grants := grants || ARRAY[[step.request, its_token, 0]];
     ELSIF step.queue THEN
       INSERT INTO ${s}.lock_waiters (key, process, request, kind, max_holders, ttl, place)
         VALUES (step.key, caller, step.request, step.kind, step.max_holders, step.ttl,
@@ -61,7 +61,7 @@ BEGIN
   RETURN grants;
 END $$;
 
-CREATE OR REPLACE FUNCTION ${s}.lock_renew(caller bigint, steps jsonb, moment timestamptz)
+CREATE OR REPLACE FUNCTION ${f}renew(caller bigint, steps jsonb, moment timestamptz)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
   alike record;
@@ -76,12 +76,12 @@ BEGIN
       WHERE ctid = ANY (alike.addresses) AND ${ENDS} > moment
       RETURNING request, CASE WHEN revoked THEN -1 WHEN held_until IS NULL THEN 0 ELSE token END AS token
     )
-    SELECT grants || array_agg(ARRAY[request, token]) INTO grants FROM renewed;
+    SELECT grants || array_agg(ARRAY[request, token, 0]) INTO grants FROM renewed;
   END LOOP;
   RETURN grants;
 END $$;
 
-CREATE OR REPLACE FUNCTION ${s}.lock_release(caller bigint, steps jsonb, moment timestamptz)
+CREATE OR REPLACE FUNCTION ${f}release(caller bigint, steps jsonb, moment timestamptz)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
   addresses tid[];
@@ -104,7 +104,7 @@ BEGIN
     ));
   END IF;
   FOREACH the_key IN ARRAY coalesce(awaited, '{}') LOOP
-    grants := grants || ${s}.lock_advance(the_key, caller, moment);
+    grants := grants || ${f}advance(the_key, caller, moment);
   END LOOP;
   RETURN grants;
 END $$;

@@ -1,31 +1,40 @@
-import { BY_INDEX } from './tables.sql.js';
+import { CHANNEL } from './tables.sql.js';
 
-/** The function through which a process changes locks, results and slots. */
-export const stepsFunction = (s: string): string => `
--- Runs a process's steps. It must be called at READ COMMITTED, so that each statement sees what the last holder of
--- the advisory lock wrote. It gives [the clock, whether the commit is durable, an answer for each of the others, the grants].
-CREATE OR REPLACE FUNCTION ${s}.lock_steps(
-  caller bigint, its_connection bigint, its_listener bigint, its_pid integer, its_host text,
-  renewals jsonb, others jsonb, releases jsonb, asks jsonb
-) RETURNS json LANGUAGE plpgsql SET lock_timeout = '5s' ${BY_INDEX} AS $$
+/**
+ * A plan is kept for as long as the connection, and one that was made while the tables were empty would read them whole once
+ * they are full. For the same reason, no two indexes of a table share a column.
+ */
+const BY_INDEX = `SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan`;
+
+/** Less than the silence after which a process replaces its connection, so that a locked table leaves no backend behind. */
+const LOCK_TIMEOUT = `SET lock_timeout = '1500ms'`;
+
+const CALLER = 'caller bigint, its_connection bigint, its_listener bigint, its_pid integer, its_host text';
+
+/** The procedure through which a process does everything. */
+export const stepsProcedure = (s: string, f: string): string => `
+-- Runs one batch, at READ COMMITTED, so that each statement sees what the last holder of the advisory lock wrote. A failure is
+-- returned and not raised: the other batches go on, and no row's contents reach the server's log.
+CREATE OR REPLACE FUNCTION ${f}batch(
+  ${CALLER}, batch jsonb,
+  OUT reply json, OUT grants bigint[], OUT moment timestamptz, OUT needs_flush boolean, OUT stage text
+) LANGUAGE plpgsql ${LOCK_TIMEOUT} ${BY_INDEX} AS $$
 DECLARE
-  known record;
-  moment timestamptz;
-  answers text[];
-  grants bigint[];
   ignored text := set_config('synchronous_commit', 'off', true);
+  known record;
+  asks jsonb := batch -> 'asks';
+  answers text[];
 BEGIN
+  -- The process comes first, and then the keys in one order, so no two batches wait for each other.
+  stage := 'process';
+  PERFORM pg_advisory_xact_lock(caller);
+
+  stage := 'tables';
   IF current_setting('transaction_read_only')::boolean THEN
     RAISE read_only_sql_transaction USING MESSAGE = 'the database is read-only';
   END IF;
-  -- The process comes first, and then the keys in one order, so no two calls wait for each other.
-  PERFORM pg_advisory_xact_lock(id) FROM (
-    SELECT caller AS id UNION ALL
-    (SELECT hashtextextended(element ->> 'key', 0) FROM jsonb_array_elements(renewals || others || releases || asks) element
-      ORDER BY 1)
-  ) ids;
+  LOCK TABLE ${s}.lock_processes, ${s}.lock_holders, ${s}.lock_waiters IN ROW EXCLUSIVE MODE;
   moment := clock_timestamp();
-
   SELECT connection, listener, seen_at INTO known FROM ${s}.lock_processes WHERE process = caller;
   IF known.connection > its_connection THEN
     RAISE 'these steps come from a connection that their process has given up';
@@ -36,17 +45,89 @@ BEGIN
       ON CONFLICT (process) DO UPDATE SET connection = its_connection, listener = its_listener, seen_at = moment;
   END IF;
 
-  IF renewals <> '[]' THEN grants := ${s}.lock_renew(caller, renewals, moment); END IF;
-  IF others <> '[]' THEN
-    SELECT grants || handed, outcomes INTO grants, answers FROM ${s}.lock_change(caller, others, moment);
+  IF batch ? 'resultsTimeout' THEN
+    stage := 'results';
+    ignored := set_config('lock_timeout', batch ->> 'resultsTimeout', true);
+    LOCK TABLE ${s}.once_results IN ROW EXCLUSIVE MODE;
   END IF;
-  IF releases <> '[]' THEN grants := grants || ${s}.lock_release(caller, releases, moment); END IF;
-  IF asks <> '[]' THEN grants := grants || ${s}.lock_ask(caller, asks, moment); END IF;
 
-  -- A crash may undo a release or a place in a queue. A process that listens notices the crash, and repeats them.
-  IF grants IS NOT NULL OR others <> '[]' OR its_listener IS NULL THEN
-    ignored := set_config('synchronous_commit', 'on', true);
+  stage := 'steps';
+  ignored := set_config('lock_timeout', batch ->> 'lockTimeout', true);
+  IF batch ? 'reads' THEN
+    reply := json_build_array(${f}read(caller, batch -> 'reads' -> 0));
+    needs_flush := batch -> 'reads' -> 0 ->> 'action' IN ('read slot', 'read tick');
+  ELSE
+    PERFORM pg_advisory_xact_lock(id)
+      FROM (SELECT hashtextextended(key, 0) AS id FROM jsonb_array_elements_text(batch -> 'keys') key ORDER BY 1) ids;
+    moment := clock_timestamp();
+    IF batch ? 'renewals' THEN grants := ${f}renew(caller, batch -> 'renewals', moment); END IF;
+    IF batch ? 'changes' THEN
+      SELECT grants || handed, outcomes INTO grants, answers FROM ${f}change(caller, batch -> 'changes', moment);
+    END IF;
+    IF batch ? 'releases' THEN grants := grants || ${f}release(caller, batch -> 'releases', moment); END IF;
+    IF batch ? 'lookUps' THEN SELECT * INTO answers, asks FROM ${f}look_up(caller, batch -> 'lookUps', moment); END IF;
+    IF asks <> '[]' THEN grants := grants || ${f}ask(caller, asks, moment); END IF;
+    reply := to_json(answers);
+    -- A crash may undo a release or a place in a queue. A process that listens notices the crash, and repeats its releases.
+    needs_flush := grants IS NOT NULL OR batch ? 'changes' OR array_remove(answers, NULL) <> '{}'
+      OR (its_listener IS NULL AND batch ? 'releases');
   END IF;
-  RETURN json_build_array(${s}.lock_millis(moment), current_setting('synchronous_commit') = 'on', answers, grants);
+  reply := json_build_object('now', ${f}millis(moment), 'answers', reply, 'grants', grants);
+EXCEPTION WHEN OTHERS THEN
+  grants := NULL;
+  needs_flush := false;
+  reply := json_build_object('failure', json_build_object('stage', stage, 'code', SQLSTATE, 'message', SQLERRM));
+END $$;
+
+-- Writes to the log, so that this transaction's commit takes all earlier ones to the disk and to a synchronous standby. While
+-- that commit hangs, the process's advisory lock keeps its next connection from hanging too.
+CREATE OR REPLACE FUNCTION ${f}flush(caller bigint) RETURNS bigint LANGUAGE plpgsql ${LOCK_TIMEOUT} AS $$
+BEGIN
+  PERFORM pg_advisory_xact_lock(caller), set_config('synchronous_commit', 'on', true);
+  RETURN setval('${s}.lock_flushes', 1);
+END $$;
+
+-- Each batch commits without waiting for the disk, so a key's advisory lock is never held through a slow commit. One flush
+-- follows for all of them, and only then is anybody told of a grant. It replies [whether it flushed, each batch's reply].
+CREATE OR REPLACE PROCEDURE ${f}steps(${CALLER}, work text, INOUT reply text) LANGUAGE plpgsql AS $$
+DECLARE
+  batches jsonb := work;
+  done record;
+  replies json[];
+  grants bigint[];
+  earliest timestamptz;
+  needs_flush boolean := false;
+  ignored bigint;
+BEGIN
+  IF current_setting('transaction_isolation') <> 'read committed' THEN
+    COMMIT;
+    SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+  END IF;
+  FOR n IN 0 .. jsonb_array_length(batches) - 1 LOOP
+    done := ${f}batch(caller, its_connection, its_listener, its_pid, its_host, batches -> n);
+    COMMIT AND CHAIN;
+    replies := array_append(replies, done.reply);
+    EXIT WHEN done.stage IN ('process', 'tables');
+    grants := grants || done.grants;
+    earliest := least(earliest, done.moment);
+    needs_flush := needs_flush OR coalesce(done.needs_flush, false);
+  END LOOP;
+
+  IF needs_flush THEN
+    ignored := ${f}flush(caller);
+    COMMIT AND CHAIN;
+    -- A statement_timeout ends the wait for a standby with no more than a warning.
+    IF clock_timestamp() > statement_timestamp() + nullif(current_setting('statement_timeout')::interval, '0') * 0.9 THEN
+      RAISE query_canceled USING MESSAGE = 'the commit took longer than statement_timeout allows';
+    END IF;
+    -- This has a transaction of its own, since all the server's transactions that notify commit one after another.
+    PERFORM set_config('synchronous_commit', 'off', true), pg_notify('${CHANNEL}' || grants[n][3], CASE grants[n][2]
+        WHEN -1 THEN 'revoked ' || grants[n][1]
+        ELSE concat_ws(' ', 'granted', grants[n][1], grants[n][2], floor(${f}millis(earliest))::bigint)
+      END)
+      FROM generate_subscripts(grants, 1) n WHERE grants[n][3] <> 0;
+    IF FOUND THEN COMMIT; END IF;
+  END IF;
+  reply := json_build_array(needs_flush, replies);
 END $$;
 `;

@@ -1,7 +1,15 @@
 /** Rows come and go all the time, so the number of live ones says nothing about when to vacuum. */
 const VACUUM = 'autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000';
 
-/** What is stored, as docs/formats/postgres.md describes it. `s` is the quoted name of the schema. */
+/** `CREATE INDEX IF NOT EXISTS` would stop all writes to the table until the commit, even if the index exists. */
+const index = (s: string, name: string, on: string): string => `DO $$ BEGIN IF to_regclass('${s}.${name}') IS NULL THEN
+CREATE INDEX ${name} ON ${s}.${on};
+END IF; END $$;`;
+
+/**
+ * What is stored, as docs/formats/postgres.md describes it. `s` is the quoted name of the schema. A version only adds tables:
+ * altering one would stop every lock for as long as the user's migration runs, and break the user's logical subscribers.
+ */
 export const tables = (s: string): string => `
 CREATE SEQUENCE IF NOT EXISTS ${s}.lock_tokens;
 CREATE SEQUENCE IF NOT EXISTS ${s}.lock_swept_at;
@@ -28,7 +36,7 @@ CREATE TABLE IF NOT EXISTS ${s}.lock_holders (
   key bytea NOT NULL,
   PRIMARY KEY (key, process, request)
 ) WITH (fillfactor = 80, ${VACUUM});
-CREATE INDEX IF NOT EXISTS lock_holders_unread ON ${s}.lock_holders (unread_by) WHERE unread_by IS NOT NULL;
+${index(s, 'lock_holders_unread', 'lock_holders (unread_by) WHERE unread_by IS NOT NULL')}
 
 CREATE TABLE IF NOT EXISTS ${s}.lock_waiters (
   process bigint NOT NULL,
@@ -40,27 +48,45 @@ CREATE TABLE IF NOT EXISTS ${s}.lock_waiters (
   key bytea NOT NULL,
   PRIMARY KEY (process, request)
 ) WITH (${VACUUM});
-CREATE INDEX IF NOT EXISTS lock_waiters_order ON ${s}.lock_waiters (key, place);
+${index(s, 'lock_waiters_order', 'lock_waiters (key, place)')}
 
 CREATE TABLE IF NOT EXISTS ${s}.once_results (
   key bytea PRIMARY KEY,
   expires_at timestamptz NOT NULL,
   result bytea NOT NULL
 );
-CREATE INDEX IF NOT EXISTS once_results_expiry ON ${s}.once_results (expires_at);
+${index(s, 'once_results_expiry', 'once_results (expires_at)')}
 
 CREATE TABLE IF NOT EXISTS ${s}.worker_slots (
   key bytea PRIMARY KEY,
   record bytea NOT NULL
 );
-`;
 
-/**
- * For functions that only look rows up. A plan is kept for the life of a connection, and one that was made while the tables
- * were empty would read them whole once they are full. For the same reason, no two indexes of a table share a column.
- */
-export const BY_INDEX = `SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan`;
+-- Since version 2.
+CREATE SEQUENCE IF NOT EXISTS ${s}.lock_flushes;
+
+CREATE TABLE IF NOT EXISTS ${s}.lock_details (
+  process bigint NOT NULL,
+  request bigint NOT NULL,
+  check_at timestamptz NOT NULL,
+  forgotten boolean NOT NULL DEFAULT false,
+  secret bytea,
+  key bytea NOT NULL,
+  PRIMARY KEY (key, process, request)
+);
+${index(s, 'lock_details_check', 'lock_details (check_at)')}
+
+CREATE TABLE IF NOT EXISTS ${s}.lock_sweep_progress (
+  began_at timestamptz PRIMARY KEY,
+  last_key bytea NOT NULL,
+  holding bigint[] NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS ${s}.tick_records (
+  key bytea PRIMARY KEY,
+  record bytea NOT NULL
+);
+`;
 
 /** The start of the name of each process's channel. */
 export const CHANNEL = 'nestjs_distributed_';
