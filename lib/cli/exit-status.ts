@@ -1,3 +1,4 @@
+import { constants } from 'node:os';
 import type { DistributedErrorCode } from '../core/errors.js';
 
 /** Scripts rely on these. From 64 on they follow sysexits.h, to stand apart from the statuses of a command that is run. */
@@ -17,3 +18,7 @@ const BY_CODE = new Map<unknown, number>(
 export function statusOf(error: unknown): number {
   return BY_CODE.get((error as { code?: unknown } | undefined)?.code) ?? EXIT.failed;
 }
+
+/** The status of a process that `signal` has ended, as a shell reports it. */
+export const statusAfter = (signal: NodeJS.Signals | number): number =>
+  128 + (typeof signal === 'number' ? signal : constants.signals[signal]);

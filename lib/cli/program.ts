@@ -3,8 +3,9 @@ import { InvalidOptionsError } from '../core/errors.js';
 import { VERSION } from '../core/version.js';
 import { check } from './commands/check.js';
 import { explainIds } from './commands/id.js';
-import { showLocks } from './commands/locks.js';
-import { revoke } from './commands/revoke.js';
+import { showJobs } from './commands/jobs.js';
+import { revoke, showLocks } from './commands/locks.js';
+import { forget, showResult } from './commands/results.js';
 import { run } from './commands/run.js';
 import { printSql } from './commands/sql.js';
 import { showWorkers } from './commands/workers.js';
@@ -16,7 +17,10 @@ const NAME = 'nestjs-distributed';
 const EXAMPLES = {
   locks: ['locks --url redis://localhost:6379 --namespace shop', 'locks order: --json'],
   revoke: ['revoke order:42 --token 1798351200000000'],
+  result: ['result payment:42'],
+  forget: ['forget payment:42'],
   run: ['run migrations --wait 10min -- npx typeorm migration:run'],
+  jobs: ['jobs --namespace shop'],
   workers: ['workers --config dist/distributed.config.js'],
   id: ['id 1189545502311006208', 'id 175928847299117063 --epoch 2015-01-01'],
   check: ['check --url postgres://app@localhost/shop'],
@@ -81,9 +85,15 @@ function programOf(argv: readonly string[], onStatus: (status: number) => void):
   )
     .argument('<key>')
     .option('--token <token>', 'only the holder with this token, as locks shows it');
+  add('result', 'whether once has a result for a key, and until when', (line) =>
+    showResult(line.args[0]!, line.optsWithGlobals()),
+  ).argument('<key>');
+  add('forget', "remove a key's result, so that the next call runs again", (line) =>
+    forget(line.args[0]!, line.optsWithGlobals()),
+  ).argument('<key>');
   add('run', 'run a command under a lock, with no shell', (line) => {
     const [key, ...command] = line.args;
-    // Without the mark, the command's own flags would be taken for ours.
+    // Without the --, the command's own flags would be taken for ours.
     if (!argv.includes('--') || command.length >= argv.length - argv.indexOf('--') || command[0] === '') {
       throw new InvalidOptionsError(`Put -- between the key and the command, as in: ${NAME} ${EXAMPLES.run[0]}`);
     }
@@ -95,7 +105,8 @@ function programOf(argv: readonly string[], onStatus: (status: number) => void):
     .option('--wait <duration>', 'how long to wait for the key, such as 0, 10min or Infinity (default: 10s)')
     .option('--ttl <duration>', 'how long the key stays taken if this process dies (default: 30s)')
     .addHelpText('after', STATUSES);
-  add('workers', 'the worker slots of ids: owner, lease, mark and layout', (line) =>
+  add('jobs', "each scheduled job's last tick, and who is running it now", (line) => showJobs(line.optsWithGlobals()));
+  add('workers', 'the worker slots of ids: owner, expiry, mark and layout', (line) =>
     showWorkers(line.optsWithGlobals()),
   );
   add('id', 'explain ids, with no server', (line) => explainIds(line.args, line.optsWithGlobals()))

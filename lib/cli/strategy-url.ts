@@ -4,27 +4,19 @@ import type { Strategy } from '../core/strategy.js';
 /** `URL` can't read a list of servers. */
 const ZOOKEEPER_URL = /^zookeeper:\/\/(?:(?<username>[^:@/]*):(?<password>[^@]*)@)?(?<connect>[^@?#]+)$/i;
 
-/** A strategy's remedies are about its options, which a URL can't set. These say them in the command's terms. */
-const REWORDINGS: [RegExp, string][] = [
-  [
-    /, and migrate is false.*/,
-    '. No app has kept its locks there: check the name of the database. For another schema, use --config.',
-  ],
-  [/,? or raise connectTimeout/, ''],
-  [/(as client|in sentinels|(tls|ssl)\.ca).*/, '$& Put those options in a file for --config.'],
-];
-
-/** The strategy that a URL stands for. */
+/** The strategy that a URL stands for. Its remedies may name options, so its errors add where those can be set. */
 export async function strategyAt(url: string, migrate: boolean): Promise<Strategy> {
   const strategy = await load(url, migrate);
+  const tables =
+    strategy.name === 'postgres' && !migrate
+      ? 'Check the name of the database too: this command creates no tables. '
+      : '';
   return {
     ...strategy,
     connect: (context) =>
-      strategy.connect(context).catch((error: unknown) => {
-        if (!(error instanceof BackendUnavailableError)) throw error;
-        throw new BackendUnavailableError(
-          REWORDINGS.reduce((text, [from, to]) => text.replace(from, to), error.message),
-        );
+      strategy.connect(context).catch((cause: unknown) => {
+        if (!(cause instanceof BackendUnavailableError)) throw cause;
+        throw new BackendUnavailableError(`${cause.message} ${tables}To set an option, use --config.`, { cause });
       }),
   };
 }

@@ -5,6 +5,7 @@ import { InvalidOptionsError } from '../core/errors.js';
 import { LockService } from '../core/lock.service.js';
 import { invalid, show } from '../core/option-checks.js';
 import { Runtime } from '../core/runtime.js';
+import type { ConnectedStrategy } from '../core/server/connected-strategy.js';
 import type { Backend, Strategy } from '../core/strategy.js';
 import { messageOf, note } from './output.js';
 import { strategyAt } from './strategy-url.js';
@@ -23,6 +24,7 @@ export type Target = DistributedOptions & { strategy: Strategy };
 
 export interface Connection {
   readonly locks: LockService;
+  readonly strategy: ConnectedStrategy;
   readonly backend: Backend;
 }
 
@@ -90,11 +92,16 @@ export async function connected<T>(
 ): Promise<T> {
   const runtime = await Runtime.start({ ...target, snowflake: false, shutdownTimeout: 0 }, { log() {}, warn });
   try {
-    return await work({
-      locks: new LockService(runtime.locker),
-      backend: runtime.locker.settings({}).strategy.backend,
-    });
+    const { strategy } = runtime.locker.settings({});
+    return await work({ locks: new LockService(runtime.locker), strategy, backend: strategy.backend });
   } finally {
     await runtime.close();
   }
+}
+
+/** A worker slot's record, and the server's clock. The record stays as it is. */
+export async function readSlot(backend: Backend, slot: number): Promise<{ stored: string | undefined; now: number }> {
+  let seen!: { stored: string | undefined; now: number };
+  await backend.updateSlot(slot, (stored, now) => void (seen = { stored, now }));
+  return seen;
 }

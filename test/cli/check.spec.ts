@@ -70,9 +70,12 @@ describe('on Redis', () => {
 
     await change('+zadd', '-scan', 'resetchannels');
     const { status, faults, about, quoted } = await check(...flags);
-    expect([status, faults]).toEqual([1, { rights: 'problem', 'wake-ups': 'warning', settings: 'unknown' }]);
+    expect([status, faults]).toEqual([
+      1,
+      { rights: 'problem', 'wake-ups': 'warning', polling: 'warning', settings: 'unknown' },
+    ]);
     expect(about('rights')).toMatch(/^Trying list failed.*scan/i);
-    expect(about('wake-ups')).toContain('nestjs-distributed:*');
+    expect(about('polling')).toContain('nestjs-distributed:*');
     await admin.call('ACL', ...rights, ...quoted);
     await expectNoFaults(...flags);
   });
@@ -149,7 +152,10 @@ describe('on PostgreSQL', () => {
   test('finds a pooler that delivers no wake-ups', async () => {
     const pooler = await PgBouncer.start(server.port, { default_pool_size: 3 });
     const { names, about } = await faultsOf('--url', pooler.url);
-    expect([names, about('wake-ups')]).toEqual([['wake-ups'], expect.stringContaining('Set listen in postgres()')]);
+    expect([names, about('polling')]).toEqual([
+      ['wake-ups', 'polling'],
+      expect.stringContaining('Set listen in postgres()'),
+    ]);
     const mended = config(`{ strategy: postgres({ url: '${pooler.url}', listen: '${server.url}' }) }`);
     expect((await faultsOf(...mended)).names).toEqual([]);
   });
@@ -161,7 +167,7 @@ describe('on PostgreSQL', () => {
     const url = server.url.replace(/postgres$/, 'shop');
     expect(await cli(['locks', '--url', url])).toMatchObject({
       status: 69,
-      stderr: expect.stringContaining('No app has kept its locks there'),
+      stderr: expect.stringContaining('Check the name of the database'),
     });
     const flags = ['--url', url.replace('postgres@', 'app@')];
     expect(await refusal(...flags)).toContain('nestjs-distributed sql');
@@ -185,11 +191,33 @@ describe('on PostgreSQL', () => {
 test('on ZooKeeper, finds a session timeout that the server cuts short, and a wrong password', async () => {
   const { connect } = await ZooKeeperServer.start({ settings: { maxSessionTimeout: 20_000 } });
   const { faults, about } = await check('--url', `zookeeper://ann:s3%40cret@${connect}`);
-  expect(faults).toEqual({ 'start-up': 'warning' });
-  expect(about('start-up')).toMatch(/20000 ms, not 30000 ms.*Change sessionTimeout/);
+  expect(faults).toEqual({ session: 'warning' });
+  expect(about('session')).toMatch(/20000 ms, not 30000 ms.*Change sessionTimeout/);
   const auth = "{ username: 'ann', password: 's3@cret' }";
   await expectNoFaults(
     ...config(`{ strategy: zookeeper({ connect: '${connect}', auth: ${auth}, sessionTimeout: '20s' }) }`),
   );
   expect(await refusal('--url', `zookeeper://ann:wrong@${connect}`)).toMatch(/password|auth/i);
+});
+
+describe("on a strategy of the user's own", () => {
+  /** It is `memory()` under another name, with `changes` to its backend. */
+  const own = (offers: string, changes: string) =>
+    config(`{ strategy: ((whole) => ({ name: 'own', offers: ${offers},
+      connect: async (context) => Object.assign(await whole.connect(context), ${changes}) }))(memory()) }`);
+
+  test('shows the warnings that it logs, if it offers only locks', async () => {
+    const { faults, about } = await check(...own('[]', "{ operating: context.logger.warn('Mind the gap.') }"));
+    expect([faults, about('start-up')]).toEqual([{ 'start-up': 'warning' }, expect.stringContaining('Mind the gap.')]);
+  });
+
+  test("finds that a job's record can't be written, by writing it back as it is", async () => {
+    const ticks = `{ list: async () => new Map([['job', 'done']]),
+      update: async (key, change) => { throw new Error(key + ' was not set to ' + change('done', 0)); } }`;
+    const { status, about } = await check(...own("['ticks']", `{ ticks: ${ticks} }`));
+    expect([status, about('rights')]).toEqual([
+      1,
+      expect.stringMatching(/^Trying ticks failed. job was not set to done/),
+    ]);
+  });
 });

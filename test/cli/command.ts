@@ -17,8 +17,8 @@ export class Command extends Program {
   stderr = '';
   readonly #closed = once(this.process, 'close');
 
-  constructor(args: string[], env: Env = {}) {
-    super(spawn(process.execPath, [BIN, ...args], { env: { ...process.env, DISTRIBUTED_URL: '', ...env } }));
+  constructor(args: string[], env: Env = {}, detached = false) {
+    super(spawn(process.execPath, [BIN, ...args], { detached, env: { ...process.env, DISTRIBUTED_URL: '', ...env } }));
     this.process.stdout!.on('data', (text) => (this.stdout += text));
     this.process.stderr!.on('data', (text) => (this.stderr += text));
   }

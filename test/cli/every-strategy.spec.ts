@@ -43,16 +43,33 @@ describe.each(Object.keys(EVERY_STRATEGY))('on %s', (name) => {
     expect(await run()).toEqual({ status: 3, stdout: 'ran\n', stderr: '' });
   });
 
-  test('check tries all that the strategy offers, finds no problem, and leaves no lock', async () => {
+  test('check tries all that the strategy offers, finds no problem, and leaves no lock and no job', async () => {
     const findings: { status: string; check: string }[] = await json(['check', ...flags]);
     // The servers of the tests keep nothing on disk.
     expect(findings.filter(({ status, check }) => status !== 'ok' && check !== 'persistence')).toEqual([]);
     expect(findings).toContainEqual({
       check: 'rights',
       status: 'ok',
-      message: expect.stringMatching(/^Tried lock, .*list, revoke.*worker slots\.$/),
+      message: expect.stringMatching(/^Tried lock, .*list, revoke.*ticks.*worker slots\.$/),
     });
-    expect(await app.locks.list()).toEqual([]);
+    expect([await app.locks.list(), await json(['jobs', ...flags])]).toEqual([[], []]);
+  });
+
+  test('result tells until when a result is stored, and forget removes it', async () => {
+    const result = () => cli(['result', 'pay:1', '--json', ...flags]);
+    if (name.match(/zookeeper|redlock/i)) {
+      expect(await result()).toMatchObject({ status: 64, stderr: expect.stringContaining("doesn't offer once") });
+      return;
+    }
+    const pay = (answer: string) => app.locks.once('pay:1', () => answer, { keep: '1h' });
+    await pay('first');
+    const { expiresAt, ...rest } = JSON.parse((await result()).stdout);
+    expect([rest, Math.round((Date.parse(expiresAt) - Date.now()) / 600_000)]).toEqual([
+      { key: 'pay:1', stored: true },
+      6,
+    ]);
+    expect(await json(['forget', 'pay:1', ...flags])).toEqual({ key: 'pay:1', forgotten: true });
+    expect(await pay('second')).toBe('second');
   });
 
   test("workers shows the app's slot with its layout, and none for a command", async () => {

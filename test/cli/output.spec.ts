@@ -68,11 +68,29 @@ test('says when it stopped at the limit, and when a namespace may be missing', a
   const lock = await locks.acquire(['a', 'b']);
   const limited = await cli(['locks', '--limit', ' 1', '--namespace=shop'], env);
   expect([cellsOf(limited.stdout).length, limited.stderr]).toEqual([1, expect.stringContaining('raise --limit')]);
-  for (const line of [['locks'], ['revoke', 'a'], ['workers']]) {
+  for (const line of [['locks'], ['revoke', 'a'], ['result', 'a'], ['forget', 'a'], ['workers']]) {
     expect(await cli(line, env)).toEqual({ status: 0, stdout: expect.stringContaining('--namespace'), stderr: '' });
   }
   expect(await json(['revoke', 'a', '--token', '1', '--namespace', 'shop'], env)).toEqual({ key: 'a', revoked: 0 });
   expect(lock.held).toBe(true);
+});
+
+test("result and forget say what they found, and nothing shows a result or a lease's secret", async () => {
+  const { locks } = await start();
+  await locks.once('pay', () => 'private', { keep: '2h' });
+  const { secret } = await locks.lease('seat', { ttl: '2h' });
+  const outputs: string[] = [];
+  for (const line of ['result pay', 'forget pay', 'result pay --json', 'locks', 'locks --json'])
+    outputs.push((await cli(line.split(' '), env)).stdout);
+  expect(outputs).toEqual([
+    expect.stringMatching(/^A result is stored for 'pay' until \d{4}-.*Z \(in 2h\)\.\n$/),
+    "Forgot the result of 'pay'. The next call runs again.\n",
+    '{\n  "key": "pay",\n  "stored": false\n}\n',
+    expect.stringContaining('seat'),
+    expect.stringContaining('seat'),
+  ]);
+  expect(outputs.join()).not.toContain(secret!);
+  expect(outputs.join()).not.toMatch(/private|secret|[\da-f]{32}/);
 });
 
 test('--strategy chooses among the strategies of --config, and connects to no other', async () => {

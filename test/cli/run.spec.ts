@@ -147,8 +147,34 @@ test('when its renewals get no answer, it ends the command and its children befo
   expect([await next, await wrapper.exited]).toEqual([[], 70]);
 });
 
-test('kill -9 of the wrapper leaves the command running, and the key passes on at its ttl', async () => {
-  const { wrapper, next } = await startFamily('killed', 'plain', '--ttl', '2s');
+test('after kill -9, the command and its children end before the key passes on', async () => {
+  const { wrapper, next } = await startFamily('killed', 'stubborn', '--ttl', '2s');
   await wrapper.kill('SIGKILL');
-  expect(await next).toHaveLength(4);
+  expect(await next).toEqual([]);
+});
+
+test('after kill -9 of its whole process group, what the command has left running ends too', async () => {
+  const script = "trap '' TERM; sleep 600 & echo $! $PPID";
+  const wrapper = new Command(['run', 'group', '--', 'sh', '-c', script], { DISTRIBUTED_URL: server.url }, true);
+  const pids = (await until(() => wrapper.stdout)).split(' ').map(Number);
+  onCleanup(() => pids.filter(isRunning).forEach((pid) => process.kill(pid, 'SIGKILL')));
+  expect(pids.map(isRunning)).toEqual([true, true]);
+  process.kill(-wrapper.process.pid!, 'SIGKILL');
+  await until(() => !pids.some(isRunning));
+});
+
+test('its guard ignores the signals of a service manager, and if the guard is killed, so is the command', async () => {
+  const wrapper = start('guard', '--', 'sh', '-c', 'echo $$ $PPID; read line; echo $line; sleep 600');
+  const [command, guard] = (await until(() => wrapper.stdout)).split(' ').map(Number) as [number, number];
+  for (const signal of ['SIGTERM', 'SIGUSR1']) process.kill(guard, signal);
+  wrapper.process.stdin!.write('unharmed\n');
+  await until(() => wrapper.stdout.includes('unharmed'));
+  expect([isRunning(guard), wrapper.stderr]).toEqual([true, '']);
+  process.kill(guard, 'SIGKILL');
+  expect(await wrapper.result()).toMatchObject({ status: 137, stderr: expect.stringContaining('part of its work') });
+  expect([isRunning(command), await locks.inspect('guard')]).toEqual([false, { holders: [], waiting: 0 }]);
+});
+
+test.each([35, 64, 11])('a command that signal %i kills gives 128 more than that', async (signal) => {
+  expect(await start('signal', '--', 'sh', '-c', `ulimit -c 0; kill -${signal} $$`).exited).toBe(128 + signal);
 });

@@ -12,7 +12,7 @@ const DISCORD_ID = '175928847299117063';
 
 test('--help names every command with an example, and --version the version', async () => {
   const [help, ofRun, version] = await Promise.all([cli(['--help']), cli(['run', '--help']), cli(['--version'])]);
-  for (const name of ['locks', 'revoke', 'run', 'workers', 'id', 'check', 'sql']) {
+  for (const name of ['locks', 'revoke', 'result', 'forget', 'run', 'jobs', 'workers', 'id', 'check', 'sql']) {
     expect(help.stdout).toContain(`  nestjs-distributed ${name} `);
   }
   expect(ofRun.stdout).toMatch(/--wait[^]*--url[^]*Examples:[^]*75 /);

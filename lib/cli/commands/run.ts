@@ -1,21 +1,22 @@
-import { constants } from 'node:os';
+import { type ChildProcess, fork } from 'node:child_process';
+import { randomUUID } from 'node:crypto';
+import { on } from 'node:events';
+import { realpathSync } from 'node:fs';
+import { dirname, join } from 'node:path';
 import { distributedSettings } from '../../core/distributed.options.js';
 import { InvalidOptionsError } from '../../core/errors.js';
 import { checkKey, quote } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
 import { DEFAULT_WAIT, MIN_TTL } from '../../core/lock/lock.options.js';
 import { duration } from '../../core/option-checks.js';
-import { EXIT, statusOf } from '../exit-status.js';
+import { EXIT, statusAfter, statusOf } from '../exit-status.js';
+import type { GuardMessage } from '../guard.js';
 import { note } from '../output.js';
-import { ProcessTree } from '../process-tree.js';
+import { OTHER_SIGNALS, ProcessTree, STOP_SIGNALS } from '../process-tree.js';
 import { connected, targetOf, type CommonFlags } from '../target.js';
-
-const STOP_SIGNALS = ['SIGTERM', 'SIGINT', 'SIGHUP', 'SIGQUIT'] as const;
-const OTHER_SIGNALS = ['SIGUSR1', 'SIGUSR2', 'SIGWINCH'] as const;
 
 /** As a shell reports them. */
 const [NOT_EXECUTABLE, NOT_FOUND] = [126, 127];
-const statusAfter = (signal: NodeJS.Signals): number => 128 + constants.signals[signal];
 
 export async function run(
   key: string,
@@ -36,24 +37,21 @@ export async function run(
   let onStop: (signal: NodeJS.Signals) => void = (signal) => process.exit(statusAfter(signal));
   for (const signal of STOP_SIGNALS) process.on(signal, () => onStop(signal));
 
+  // The guard starts before the connection is made, so that neither it nor the command inherits a socket.
+  const job = new Job(shutdownTimeout);
+  await job.ready();
+
   return connected(target, async ({ locks }) => {
     const waiting = new AbortController();
-    let job: Job | undefined;
-    onStop = (signal) => (job ? job.stop(signal) : waiting.abort(signal));
+    onStop = (signal) => waiting.abort(signal);
+    const handler = (lock: Lock): Promise<number> => {
+      onStop = (signal) => job.stop(signal);
+      return job.run(command, lock);
+    };
     try {
-      return await locks.withLock(key, (lock) => (job = new Job(command, lock, shutdownTimeout)).finish(), {
-        wait,
-        signal: waiting.signal,
-      });
+      return await locks.withLock(key, handler, { wait, signal: waiting.signal });
     } catch (error) {
       if (error === waiting.signal.reason) return statusAfter(error as NodeJS.Signals);
-      const { syscall, code } = error as NodeJS.ErrnoException;
-      if (syscall?.startsWith('spawn')) {
-        note(
-          `Could not start ${quote(command[0])} (${code}). Give the program and each argument apart: no shell reads them.`,
-        );
-        return code === 'ENOENT' ? NOT_FOUND : NOT_EXECUTABLE;
-      }
       const status = statusOf(error);
       if (status === EXIT.lost)
         note('The command has ended, and may have done part of its work: check before repeating it.');
@@ -67,46 +65,86 @@ export async function run(
   });
 }
 
-/** The command while it runs under its lock. No process of it outlives the lock. */
+/** The command under its lock, and the guard process that starts it. No process of the command outlives the lock. */
 class Job {
+  readonly #guard: ChildProcess;
+  readonly #messages: AsyncIterator<GuardMessage[]>;
   readonly #tree: ProcessTree;
+  /** Resolves once a signal can reach the command. */
+  #started: Promise<GuardMessage> | undefined;
   #killTimer: NodeJS.Timeout | undefined;
 
-  constructor(
-    command: readonly string[],
-    private readonly lock: Lock,
-    private readonly timeToStop: number,
-  ) {
-    this.#tree = new ProcessTree(command);
+  constructor(private readonly timeToStop: number) {
+    const mark = `DISTRIBUTED_RUN_${randomUUID().replaceAll('-', '')}`;
+    // It has a session of its own, so that it outlives a kill of our whole process group.
+    const guard = (this.#guard = fork(join(dirname(realpathSync(process.argv[1]!)), 'guard.js'), [mark], {
+      detached: true,
+      execArgv: [],
+      env: { ...process.env, [mark]: '1' },
+    }));
+    this.#messages = on(guard, 'message', { close: ['close'] });
+    this.#tree = new ProcessTree(mark, guard.pid);
+  }
+
+  async ready(): Promise<void> {
+    if (!(await this.#hear()).ready) throw new Error('The guard process could not start, so the command was not run.');
   }
 
   /** Resolves to the command's status once all its processes have ended. */
-  async finish(): Promise<number> {
+  async run(command: readonly string[], lock: Lock): Promise<number> {
     const tree = this.#tree;
-    // A lost key passes on at once, so there is no time to ask politely.
-    const kill = (): void => tree.kill();
-    if (this.lock.signal.aborted) kill();
-    this.lock.signal.addEventListener('abort', kill);
-    process.on('exit', kill);
-    for (const signal of OTHER_SIGNALS) process.on(signal, () => tree.signal(signal));
+    lock.assertHeld();
+    // A lost key passes on at once, so there is no time to ask the command to stop.
+    lock.signal.addEventListener('abort', () => this.#kill());
+    for (const signal of OTHER_SIGNALS) process.on(signal, () => this.#pass(signal));
     // Ctrl+Z would stop the renewals and not the command.
     process.on('SIGTSTP', () => {});
+    this.#guard.send(command, () => {});
     try {
-      const ending = await tree.exited;
-      if (!this.#killTimer && tree.signal(0)) this.stop('SIGTERM');
+      const { pid, error } = await (this.#started = this.#hear());
+      if (error !== undefined) {
+        note(
+          `Could not start ${quote(command[0])} (${error}). Give the program and each argument apart: no shell reads them.`,
+        );
+        return error === 'ENOENT' ? NOT_FOUND : NOT_EXECUTABLE;
+      }
+      tree.leader = pid;
+      const { status } = await this.#hear();
+      if (status === undefined) {
+        tree.kill();
+        if (lock.held)
+          note('The guard process has died, so the command was killed. It may have done part of its work.');
+      } else if (!this.#killTimer && tree.signal(0)) this.stop('SIGTERM');
       await tree.untilGone();
-      return typeof ending === 'number' ? ending : statusAfter(ending);
+      return status ?? statusAfter('SIGKILL');
     } finally {
       clearTimeout(this.#killTimer);
-      process.off('exit', kill);
+      // The command's pid is free for reuse now, so nothing may signal it any more.
+      this.#guard.kill('SIGKILL');
+      tree.leader = undefined;
     }
   }
 
   stop(signal: NodeJS.Signals): void {
-    this.#tree.signal(signal);
+    this.#pass(signal);
     this.#killTimer ??= setTimeout(() => {
       note(`The command has not stopped ${this.timeToStop} ms after ${signal}. Killing it.`);
-      this.#tree.kill();
+      this.#kill();
     }, this.timeToStop);
+  }
+
+  #pass(signal: NodeJS.Signals): void {
+    void this.#started!.then(() => this.#tree.signal(signal));
+  }
+
+  #kill(): void {
+    // The guard may be about to start the command.
+    if (this.#tree.leader === undefined) this.#guard.kill('SIGKILL');
+    this.#tree.kill();
+  }
+
+  /** The guard's next message, or an empty one if it has died. */
+  async #hear(): Promise<GuardMessage> {
+    return (await this.#messages.next()).value?.[0] ?? {};
   }
 }

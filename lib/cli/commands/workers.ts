@@ -6,13 +6,12 @@ import { snowflakeSettings } from '../../core/snowflake/snowflake.options.js';
 import type { Backend } from '../../core/strategy.js';
 import { EXIT } from '../exit-status.js';
 import { note, print, printJson, printTable, relativeTime } from '../output.js';
-import { readSlot } from '../read-slot.js';
-import { connected, inNamespace, targetOf, type CommonFlags } from '../target.js';
+import { connected, inNamespace, readSlot, targetOf, type CommonFlags } from '../target.js';
 
 const READS_AT_ONCE = 64;
 const MAX_SLOTS = 65_536;
 
-/** A slot that has ever been used. The layout is missing where its owner runs version 0.1. */
+/** A slot that has ever been used. The layout is missing if its record names none. */
 interface Worker {
   readonly slot: number;
   readonly state: 'held' | 'expired' | 'free' | 'unreadable';
@@ -31,7 +30,7 @@ export async function showWorkers(flags: CommonFlags): Promise<number> {
   else if (workers.length === 0) print(`No worker slot has been used${inNamespace(target)}`);
   else {
     printTable(
-      ['SLOT', 'STATE', 'LEASE ENDS', 'MARK', 'EPOCH', 'BITS', 'OWNER'],
+      ['SLOT', 'STATE', 'EXPIRES', 'MARK', 'EPOCH', 'BITS', 'OWNER'],
       workers.map(({ slot, state, expiresAt, mark, layout, owner }) => [
         slot,
         state,
