@@ -3,10 +3,12 @@ import { InvalidOptionsError } from '../errors.js';
 import { checkKey, quote } from '../lock/keys.js';
 import { isObservable } from '../lock/lazy-results/observable.js';
 import type { Lock } from '../lock/lock.js';
+import type { LockSettings } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
 import { invalid } from '../option-checks.js';
+import { bindOnceTransaction, refuseInsideTransaction, runExactlyOnce } from '../transaction/exactly-once.js';
 import { runOnce } from './once.js';
-import { checkOnceOptions, hashFingerprint, onceSettings, type CheckedOnceOptions } from './once.options.js';
+import { checkOnceOptions, hashFingerprint, type CheckedOnceOptions } from './once.options.js';
 import { Emitted, MAX_RESULT_BYTES } from './result-items.js';
 import { ResultCodec, type KeyParts } from './stored-result.js';
 
@@ -22,6 +24,8 @@ export interface OnceRequest {
   readonly parts?: KeyParts;
   /** Hashed. */
   readonly fingerprint: string | undefined;
+  /** A decorated method's object, which a `transaction` function gets as `this`. */
+  readonly instance?: unknown;
   readonly handler: (lock: Lock) => unknown;
 }
 
@@ -29,13 +33,18 @@ export interface OnceRequest {
 export function planOnce(
   locker: Locker,
   options: CheckedOnceOptions,
-  label?: string,
+  names?: Pick<LockSettings, 'label' | 'method'>,
 ): (request: OnceRequest) => Promise<unknown> {
-  const settings = onceSettings(locker, options, label);
-  return ({ key: given, parts, fingerprint, handler }) => {
+  const settings = { ...locker.settings(options.lock), ...names, keep: options.keep };
+  if (!options.inTransaction) settings.strategy.require('once');
+  return ({ key: given, parts, fingerprint, instance, handler }) => {
     const key = checkKey(given);
     const codec = new ResultCodec(key, fingerprint, options.classes, parts);
-    return runOnce(locker, key, settings, codec, async (lock) => finishWork(key, await handler(lock)));
+    const work = async (lock: Lock): Promise<unknown> => finishWork(key, await handler(lock));
+    const { inTransaction } = bindOnceTransaction(options, instance);
+    if (inTransaction) return runExactlyOnce(locker, key, settings, inTransaction, codec, work);
+    if (inTransaction === undefined) refuseInsideTransaction(key);
+    return runOnce(locker, key, settings, codec, work);
   };
 }
 

@@ -18,7 +18,7 @@ type Fit<Method> = Method extends AsyncMethod ? unknown : { '@Once needs a metho
 
 /**
  * Runs the method once for each key, and gives its result to every other call within `keep`, in any process:
- * `@Once('payment:{0.id}', { keep: '24h' })`. Put it above a transaction decorator, so that the commit comes before the result.
+ * `@Once('payment:{0.id}', { keep: '24h' })`. With `transaction: true`, put it below the transaction decorator.
  */
 export function Once<This, Method>(
   key: NoInfer<string | FromArguments<This, Method>>,
@@ -28,7 +28,7 @@ export function Once(key: unknown, options: unknown): WrappingDecorator {
   return wrapMethod('@Once', key, plan, options);
 }
 
-function plan({ where, template, options, label, original, key: makeKey }: WrappedMethod): CallPlan {
+function plan({ where, target, name, template, options, label, original, key: makeKey }: WrappedMethod): CallPlan {
   if (Array.isArray(template)) throw invalid(`The key in ${where}`, template, 'one string, or a function');
   const checked = checkOnceOptions(where, options);
   const { fingerprint } = checked;
@@ -36,11 +36,12 @@ function plan({ where, template, options, label, original, key: makeKey }: Wrapp
     throw invalid(`fingerprint in ${where}`, fingerprint, "a function of the method's arguments");
   const fill = typeof template === 'string' ? keyAndPartsMaker(template) : undefined;
   return (locker) => {
-    const once = planOnce(locker, checked, label);
+    const once = planOnce(locker, checked, { label, method: `${target.constructor.name}.${String(name)}` });
     return async (instance, args) => {
       const result = await once({
         ...(fill?.(args) ?? { key: makeKey(instance, args) }),
         fingerprint: fingerprint && hashFingerprint(`The fingerprint in ${where}`, fingerprint.apply(instance, args)),
+        instance,
         handler: () => original.apply(instance, args),
       });
       return result instanceof Emitted ? from(result.values) : result;

@@ -1,0 +1,144 @@
+import type { ServerResponse } from 'node:http';
+import { GoneException, Inject, Injectable, Logger } from '@nestjs/common';
+import type { CallHandler, ExecutionContext, NestInterceptor, Type } from '@nestjs/common';
+import { Observable, type Subscriber } from 'rxjs';
+import { ResultNotStoredError } from '../../core/errors.js';
+import { quote } from '../../core/lock/keys.js';
+import type { Lock } from '../../core/lock/lock.js';
+import { planOnce, type OnceRequest } from '../../core/once/once-plan.js';
+import type { CheckedOnceOptions } from '../../core/once/once.options.js';
+import { LockInterceptor, type CallPlan } from '../binding/lock.interceptor.js';
+import { responseOf } from '../transports/request-frame.js';
+import { AnswerNotStored, FirstRun, type Exchange } from './first-run.js';
+import { headersOf, HeldResponse } from './held-response.js';
+import { fingerprintOf, idempotencyKeyOf, scopePrefix, type HttpRequest } from './request-identity.js';
+import { answersByHand, runLast } from './route-metadata.js';
+import { toReplay, type StoredAnswer } from './stored-answer.js';
+
+/** One use of `@Idempotent`. */
+export interface IdempotentRoute {
+  readonly target: object;
+  readonly name: string | symbol;
+  readonly where: string;
+  readonly label: string;
+  readonly once: CheckedOnceOptions;
+  readonly scope: ((request: unknown) => unknown) | false;
+  readonly optional: boolean;
+}
+
+const NO_ANSWER = {
+  statusCode: 410,
+  code: 'RESULT_NOT_STORED',
+  message: 'This request was carried out, but its answer could not be kept. Check its outcome before repeating it.',
+};
+
+/** By response. An interceptor that retries the handler comes through again, and must not wait for its own request. */
+const firstRuns = new WeakMap<object, FirstRun>();
+
+/** The interceptor of one route. It stands before the pipes, because a pipe may refuse what the first request has made. */
+export function idempotentInterceptor(route: IdempotentRoute): Type<NestInterceptor> {
+  const plan: CallPlan = (locker) => {
+    const once = planOnce(locker, route.once, { label: route.label, method: route.label });
+    return (_, [request]) => once(request as OnceRequest);
+  };
+
+  @Injectable()
+  class IdempotentInterceptor implements NestInterceptor {
+    constructor(@Inject(LockInterceptor) private readonly locks: LockInterceptor) {
+      // All decorators have been applied by now, and Nest has yet to read them. A file upload's must come before this one.
+      runLast(IdempotentInterceptor, route);
+    }
+
+    intercept(context: ExecutionContext, next: CallHandler<unknown>): Observable<unknown> {
+      const args = context.getArgs<[HttpRequest, ServerResponse]>();
+      const [request, reply] = args;
+      const key = idempotencyKeyOf(request, route.optional);
+      if (key === undefined) return next.handle();
+      const response = responseOf(args)!;
+      const once = (call: OnceRequest) => LockInterceptor.real(this.locks)!.call(plan, undefined, [call]);
+      return new Observable((subscriber) => {
+        const run = firstRuns.get(response);
+        if (run) return run.handle(next, subscriber);
+        const exchange = { route, request, response, before: headersOf(reply), manual: answersByHand(route) };
+        serve(exchange, key, once, next, subscriber).catch((error: unknown) => subscriber.error(error));
+      });
+    }
+  }
+  return IdempotentInterceptor;
+}
+
+async function serve(
+  exchange: Exchange & { route: IdempotentRoute },
+  callersKey: string,
+  once: (call: OnceRequest) => Promise<unknown>,
+  next: CallHandler<unknown>,
+  subscriber: Subscriber<unknown>,
+): Promise<void> {
+  const { route, request, response } = exchange;
+  const key = (route.scope ? scopePrefix(route.where, await route.scope(request)) : 'idempotency:all:') + callersKey;
+  const unwanted = (): boolean => subscriber.closed || response.headersSent;
+  let run: FirstRun | undefined;
+  const handler = (lock: Lock): Promise<unknown> => {
+    if (unwanted()) throw new AnswerNotStored('The request was answered while it waited for its key.');
+    firstRuns.set(response, (run = new FirstRun(exchange, lock)));
+    run.handle(next, subscriber);
+    return run.result();
+  };
+  let stored: unknown = null;
+  let failure: unknown;
+  try {
+    stored = await once({ key, fingerprint: await fingerprintOf(request), handler });
+  } catch (error) {
+    if (!run && !(error instanceof ResultNotStoredError)) throw error;
+    failure = error;
+  }
+
+  if (run) {
+    // The first caller gets its answer even if that was not stored. An error would have it repeat work that is done.
+    firstRuns.delete(response);
+    if (stored === null && !(failure instanceof AnswerNotStored)) logNotStored(route, key, failure);
+    sendOrDrop(response, () => run!.held.release());
+  } else if (stored === null) throw new GoneException(NO_ANSWER, { cause: failure });
+  else if (unwanted()) subscriber.complete();
+  else await replay(exchange, stored as StoredAnswer, subscriber);
+}
+
+/**
+ * The interceptors around this one must come to their end, and Nest then writes an answer of its own. So they get the
+ * stored body as the result, and what they make of it is replaced.
+ */
+async function replay(exchange: Exchange, stored: StoredAnswer, subscriber: Subscriber<unknown>): Promise<void> {
+  const { request, response, before, manual } = exchange;
+  const { body, ...head } = await toReplay(stored, before, request.headers['accept-encoding']);
+  const held = new HeldResponse(response, true);
+  subscriber.next(manual ? undefined : jsonOf((await toReplay(stored, {})).body));
+  subscriber.complete();
+  if (!manual) await held.written;
+  sendOrDrop(response, () => held.replace(head, body));
+}
+
+function jsonOf(body: Buffer): unknown {
+  try {
+    return JSON.parse(body.toString());
+  } catch {
+    return undefined;
+  }
+}
+
+/** Node checks a status only now, when no exception filter is left to answer. */
+function sendOrDrop(response: ServerResponse, send: () => void): void {
+  try {
+    send();
+  } catch (error) {
+    new Logger('Distributed').error(`An answer could not be sent. ${String(error)}`);
+    response.destroy();
+  }
+}
+
+function logNotStored({ where }: IdempotentRoute, key: string, failure: unknown): void {
+  const why =
+    failure === undefined || failure instanceof ResultNotStoredError
+      ? "It was over 256 kB, broke off, or came too late. A retry gets a 410, and the handler won't run again."
+      : (failure as Error).message;
+  new Logger('Distributed').warn(`${where} did not store its answer for ${quote(key)}. ${why}`);
+}
