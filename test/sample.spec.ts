@@ -82,6 +82,8 @@ test('seats stay held when the instance that held them is killed, until another 
   const { body: leases } = await first.send(['A2', 'A3']);
   await first.program.kill();
   expect((await second.send(['A1', 'A2'])).status).toBe(409);
+  const guessed = leases.map((lease: any) => ({ ...lease, secret: leases[0].secret.replace(/./g, '0') }));
+  await second.send(guessed, 'DELETE');
   expect((await second.send(leases, 'PUT')).status).toBe(200);
   expect((await second.send(leases, 'DELETE')).status).toBe(204);
   expect((await second.send(leases, 'PUT')).status).toBe(410);

@@ -2,7 +2,7 @@ import { BadRequestException, Body, Controller, Delete, HttpCode, Post, Put } fr
 import type { Lease } from 'nestjs-distributed';
 import { HoldsService } from './holds.service.js';
 
-/** Here the buyer keeps the leases, and anyone who shows one may end it. A real shop keeps them in the buyer's session. */
+/** The buyer keeps the leases. Each has a random secret, so nobody else can extend or end them. */
 @Controller('holds')
 export class HoldsController {
   constructor(private readonly holds: HoldsService) {}

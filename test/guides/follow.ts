@@ -13,6 +13,13 @@ import { firstBlock, readmeExample } from './readme.js';
 /** Installs packages and compiles files, by their paths under `src/`. It resolves to the program that `main.ts` became. */
 export type Build = (files: Record<string, string>, packages: string[]) => Promise<string>;
 
+/** Kills the process once a route has its serialized result, which is after the commit and before the answer. */
+const CRASH = `if (process.env.CRASH) app.useGlobalInterceptors({
+  intercept: (_, next) => (next.handle().subscribe((result) => {
+    process.stdout.write('Unsent: ' + JSON.stringify(result) + '\\n', () => process.kill(process.pid, 'SIGKILL'));
+  }), new Promise<never>(() => {})),
+});`;
+
 const listens = (port: number) =>
   new Promise((resolve) => {
     const socket = connect(port, '127.0.0.1', () => resolve(socket.destroy())).on('error', () => resolve(false));
@@ -33,21 +40,23 @@ async function expectSession(page: string, port: number) {
 /** Follows the README and the guides word for word. */
 export function guideCases(build: Build) {
   let env: Record<string, string>;
+  let database: PostgresServer;
   beforeAll(async () => {
     const [redis, postgres] = await Promise.all([RedisServer.start(), PostgresServer.start()]);
+    database = postgres;
     env = { REDIS_URL: redis.url, DATABASE_URL: postgres.url };
   });
 
-  async function start(main: string) {
+  async function start(main: string, more: Record<string, string> = {}) {
     const port = await freePort();
-    const program = new Program(spawn(process.execPath, [main], { env: { ...env, PORT: `${port}`, NO_COLOR: '1' } }));
+    const program = new Program(spawn(process.execPath, [main], { env: { ...env, ...more, PORT: `${port}`, NO_COLOR: '1' } }));
     await until(async () => !program.running || (await listens(port)));
     expect(program.running || program.output).toBe(true);
     return { program, port };
   }
 
   /** Adds a guide's module to the README's application. One that has a `forRoot` of its own replaces the README's. */
-  function buildGuide(name: string, strategy?: string) {
+  function buildGuide(name: string, strategy?: string, changeMain = (main: string) => main) {
     const page = `docs/guides/${name}.md`;
     const code = firstBlock(page, 'ts')!;
     const [file, module] = [/^\/\/ src\/(.*)\.ts/.exec(code)![1], /export class (\w+Module)/.exec(code)![1]];
@@ -56,7 +65,7 @@ export function guideCases(build: Build) {
       ? source.replace('DistributedModule.forRoot()', module!)
       : source.replace('imports: [', `$&${module}, `);
     const named = /`npm install ([^`]+)`/.exec(readFileSync(page, 'utf8'))?.[1]!.split(' ') ?? [];
-    const files = { 'main.ts': `import { ${module} } from './${file}.js';\n${main}`, [`${file}.ts`]: code };
+    const files = { 'main.ts': `import { ${module} } from './${file}.js';\n${changeMain(main)}`, [`${file}.ts`]: code };
     return build(files, [...install.slice(1), ...named]);
   }
 
@@ -77,6 +86,23 @@ export function guideCases(build: Build) {
   )('the commands of the guide $name print what it says', async ({ name, strategy }) => {
     const { port } = await start(await buildGuide(name, strategy));
     await expectSession(`docs/guides/${name}.md`, port);
+  });
+
+  test('in the guide retries, a retry gets the same answer from one row, though the process died after its commit', async () => {
+    const main = await buildGuide('retries', 'redis', (source) => source.replace('await app.listen', `${CRASH}\n$&`));
+    const dying = await start(main, { CRASH: 'yes' });
+    const { port } = await start(main);
+    const headers = { user: 'bob', 'idempotency-key': 'k1', 'content-type': 'application/json' };
+    const pay = (port: number) => fetch(`http://127.0.0.1:${port}/payments`, { method: 'POST', headers, body: '{"amount":70}' });
+    await expect(pay(dying.port)).rejects.toThrow('fetch failed');
+    const unsent = await until(() => /^Unsent: (.*)$/m.exec(dying.program.output)?.[1]);
+
+    for (const replayed of [null, 'true']) {
+      const answer = await pay(port);
+      expect([answer.status, await answer.text(), answer.headers.get('idempotent-replayed')]).toEqual([201, unsent, replayed]);
+    }
+    expect(await database.query('SELECT id, amount FROM charges')).toEqual([JSON.parse(unsent)]);
+    await expectSession('docs/guides/retries.md', port);
   });
 
   test('in the guide cron, each report shows in only one of two logs', async () => {

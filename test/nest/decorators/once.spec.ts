@@ -1,10 +1,10 @@
 import { expect, test } from '@jest/globals';
-import { Body, Controller, Injectable, Module, Post, SetMetadata } from '@nestjs/common';
+import { Body, Controller, Injectable, Module, Post, Res, Scope, SetMetadata } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/microservices';
 import { LockService, memory, Once, WithLock } from 'nestjs-distributed';
 import { bindLocks, DistributedTestingModule, DistributedTestKit } from 'nestjs-distributed/testing';
-import { lastValueFrom } from 'rxjs';
+import { concat, defer, lastValueFrom, of, throwError, toArray } from 'rxjs';
 import { startApp } from '../../support/app.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { freePort } from '../../support/ports.js';
@@ -62,9 +62,8 @@ test('a route and a message handler share one result, and their callers are told
   @Controller()
   class Webhooks {
     @Post()
-    @Once('secret:{0.id}', options)
-    async route(@Body() _payment: Payment) {
-      return { run: ++runs };
+    route(@Body() payment: Payment) {
+      return this.message(payment);
     }
 
     @Once('secret:{0.id}', options)
@@ -104,6 +103,111 @@ test.each<[string, unknown, unknown]>([
   }
   const descriptor = Object.getOwnPropertyDescriptor(Bad.prototype, 'run')!;
   expect(() => (Once as any)(key, given)(Bad.prototype, 'run', descriptor)).toThrow(message);
+});
+
+@Injectable()
+class Tenants {
+  runs = 0;
+
+  @Once('pay:{0}:{1}', { keep: '400d' })
+  async pay(tenant: string, key: string) {
+    return [tenant, key, ++this.runs];
+  }
+
+  @Once('{0}{1}', { keep: '1h' })
+  async joined(...parts: string[]) {
+    return [...parts, ++this.runs];
+  }
+
+  @Once('pay:{0}', { keep: '1h' })
+  async short(_key: string) {}
+
+  @WithLock(['all', 'tenant:{0.id}'])
+  async locked(_tenant: { id: string }) {
+    this.runs++;
+  }
+}
+
+test('an empty placeholder is refused in every decorator, and the method does not run', async () => {
+  const tenants = (await startApp({ strategy: memory() }, { providers: [Tenants] })).app.get(Tenants);
+  for (const call of [() => tenants.pay('acme', ''), () => tenants.pay(' ', 'k'), () => tenants.locked({ id: '' })])
+    await expect(call()).rejects.toMatchObject({ code: 'LOCK_KEY_INVALID', message: expect.stringContaining('is empty') });
+  expect(tenants.runs).toBe(0);
+});
+
+test('other arguments that make the same key never get its result, and the key keeps its name', async () => {
+  const { app, locks } = await startApp({ strategy: memory() }, { providers: [Tenants] });
+  const tenants = app.get(Tenants);
+  const ways: [string, string][] = [
+    ['acme:x', 'k'],
+    ['acme', 'x:k'],
+  ];
+  for (const [first, other] of [ways, ways.toReversed()]) {
+    const [own, foreign] = await Promise.allSettled([tenants.pay(...first!), tenants.pay(...other!)]);
+    expect([own, foreign]).toMatchObject([{ value: await tenants.pay(...first!) }, { reason: { code: 'KEY_REUSED' } }]);
+    await expect(tenants.pay(...other!)).rejects.toThrow('encodeURIComponent');
+    await expect(tenants.short('acme:x:k')).rejects.toMatchObject({ code: 'KEY_REUSED' });
+    expect(await locks.forget('pay:acme:x:k')).toBe(true);
+  }
+  await tenants.joined('1', '23');
+  await expect(tenants.joined('12', '3')).rejects.toMatchObject({ code: 'KEY_REUSED' });
+  expect(tenants.runs).toBe(3);
+});
+
+test('two methods that make the same keys are refused at start-up, but one that is inherited is not', async () => {
+  class Charges {
+    @Once('pay:{0}', { keep: '1h' })
+    async charge(_id: string) {}
+  }
+  class Cards extends Charges {}
+  @Injectable({ scope: Scope.REQUEST })
+  class Refunds {
+    @Once('pay:{0.id}', { keep: '1h' })
+    async refund(_payment: Payment) {}
+  }
+  class Elsewhere {
+    @Once('pay:{0}', { keep: '1h', strategy: 'other' })
+    async charge(_id: string) {}
+  }
+  const start = (...providers: any[]) => startApp({ strategy: memory(), strategies: { other: memory() } }, { providers });
+  await start(Charges, Cards, Elsewhere);
+  await expect(start(Cards, Refunds)).rejects.toThrow('@Once on Charges.charge and @Once on Refunds.refund make the same keys');
+});
+
+test.each([false, true])('@Once beside @Res({ passthrough: %p }) is refused at start-up', async (passthrough) => {
+  @Controller()
+  class Routes {
+    @Post()
+    @Once('key', { keep: '1h' })
+    async pay(@Res({ passthrough }) _response: unknown) {}
+  }
+  await expect(startApp({ strategy: memory() }, { controllers: [Routes] })).rejects.toThrow(/Routes.pay.*Use @Idempotent/);
+});
+
+test('an Observable runs once under the lock, and its error is not stored', async () => {
+  let runs = 0;
+  @Injectable()
+  class Rates {
+    constructor(private readonly locks: LockService) {}
+
+    @Once('rates', { keep: '1h' })
+    async fetch() {
+      return defer(() => (++runs === 1 ? throwError(() => new Error('down')) : concat([runs], this.locks.current()!.keys)));
+    }
+  }
+  const { app, locks } = await startApp({ strategy: memory() }, { providers: [Rates] });
+  const rates = app.get(Rates);
+  await expect(rates.fetch()).rejects.toThrow('down');
+  for (let round = 0; round < 2; round++) {
+    expect(await lastValueFrom((await rates.fetch()).pipe(toArray()))).toEqual([2, 'rates']);
+    expect(await locks.once('last', () => defer(() => of(0, ++runs)), { keep: '1h' })).toBe(3);
+  }
+});
+
+test('a generator, which has yet to do its work, does not count as done', async () => {
+  const { locks } = await startApp({ strategy: memory() });
+  await expect(locks.once('rows', async function* () {}, { keep: '1h' })).rejects.toThrow('Nothing was stored');
+  expect(await locks.once('rows', () => [1], { keep: '1h' })).toEqual([1]);
 });
 
 test('the testing kit serves results and leases, and its faults apply to both', async () => {

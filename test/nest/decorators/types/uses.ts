@@ -1,4 +1,5 @@
-import { Once, WithLock, type LockOptions, type LockService } from 'nestjs-distributed';
+import { Idempotent, Once, WithLock, type LockOptions, type LockService } from 'nestjs-distributed';
+import { of } from 'rxjs';
 import { of, type Observable } from 'rxjs';
 
 type Order = { sku: string };
@@ -91,9 +92,21 @@ export class Uses {
   @Once('key', {})
   async onceForEver(): Promise<void> {}
 
+  @Idempotent({ keep: '24h', scope: (request) => request.user.id })
+  route(): void {}
+
+  // @ts-expect-error It needs scope.
+  @Idempotent({ keep: '24h' })
+  routeForAnyone(): void {}
+
   // @ts-expect-error No such option.
   @WithLock('key', { tll: 5 })
   async misspelt(): Promise<void> {}
+}
+
+export async function results(locks: LockService): Promise<number[]> {
+  const last: number = await locks.once('key', async () => of(1), { keep: '1h', classes: [Date] });
+  return [last, ...(await locks.once('key', () => [1], { keep: '1h' }))];
 }
 
 export async function service(locks: LockService): Promise<number[]> {
