@@ -49,7 +49,9 @@ export function guideCases(build: Build) {
 
   async function start(main: string, more: Record<string, string> = {}) {
     const port = await freePort();
-    const program = new Program(spawn(process.execPath, [main], { env: { ...env, ...more, PORT: `${port}`, NO_COLOR: '1' } }));
+    const program = new Program(
+      spawn(process.execPath, [main], { env: { ...env, ...more, PORT: `${port}`, NO_COLOR: '1' } }),
+    );
     await until(async () => !program.running || (await listens(port)));
     expect(program.running || program.output).toBe(true);
     return { program, port };
@@ -93,13 +95,18 @@ export function guideCases(build: Build) {
     const dying = await start(main, { CRASH: 'yes' });
     const { port } = await start(main);
     const headers = { user: 'bob', 'idempotency-key': 'k1', 'content-type': 'application/json' };
-    const pay = (port: number) => fetch(`http://127.0.0.1:${port}/payments`, { method: 'POST', headers, body: '{"amount":70}' });
+    const pay = (port: number) =>
+      fetch(`http://127.0.0.1:${port}/payments`, { method: 'POST', headers, body: '{"amount":70}' });
     await expect(pay(dying.port)).rejects.toThrow('fetch failed');
     const unsent = await until(() => /^Unsent: (.*)$/m.exec(dying.program.output)?.[1]);
 
     for (const replayed of [null, 'true']) {
       const answer = await pay(port);
-      expect([answer.status, await answer.text(), answer.headers.get('idempotent-replayed')]).toEqual([201, unsent, replayed]);
+      expect([answer.status, await answer.text(), answer.headers.get('idempotent-replayed')]).toEqual([
+        201,
+        unsent,
+        replayed,
+      ]);
     }
     expect(await database.query('SELECT id, amount FROM charges')).toEqual([JSON.parse(unsent)]);
     await expectSession('docs/guides/retries.md', port);

@@ -3,14 +3,19 @@ import type { Locker } from '../lock/locker.js';
 import { invalid, longDuration, optionsOf, type Duration } from '../option-checks.js';
 import { textHash } from '../text-hash.js';
 import { checkClasses, type ResultClass, type ResultClasses } from './result-classes.js';
-import { checkOnceTransaction, type OnceTransaction, type OnceTransactionOptions } from '../transaction/exactly-once.js';
+import {
+  checkOnceTransaction,
+  type OnceTransaction,
+  type OnceTransactionOptions,
+} from '../transaction/exactly-once.js';
 
 /** The options of a lock that `once` has too. */
 export const LOCK_OPTIONS = ['ttl', 'wait', 'signal', 'maxHold', 'onOutage', 'cancelOnHangUp', 'strategy'] as const;
 const OPTIONS = ['keep', 'fingerprint', 'classes', 'transaction', 'dialect', 'table', ...LOCK_OPTIONS] as const;
 
 /** The options of `locks.once`. In `@Once`, the fingerprint is a function of the method's arguments. */
-export interface OnceOptions<Fingerprint = string> extends Pick<LockOptions, (typeof LOCK_OPTIONS)[number]>, OnceTransactionOptions {
+export interface OnceOptions<Fingerprint = string>
+  extends Pick<LockOptions, (typeof LOCK_OPTIONS)[number]>, OnceTransactionOptions {
   /** How long the result is stored, up to 400 days. */
   keep: Duration;
   /** What the request is about. The same key with another fingerprint rejects with `KeyReusedError`. */

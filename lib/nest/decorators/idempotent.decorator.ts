@@ -31,8 +31,17 @@ export interface IdempotentOptions<Request = UntypedRequest> extends Pick<
  */
 export function Idempotent<Request = UntypedRequest>(options: IdempotentOptions<Request>): MethodDecorator {
   return (target, name, descriptor: PropertyDescriptor) => {
-    const { where } = recordMethod({ decorator: '@Idempotent', template: undefined, options }, target, name, descriptor);
-    const { scope, optional = false, ...rest } = optionsOf(where, options, ['keep', 'scope', 'optional', ...LOCK_OPTIONS]);
+    const { where } = recordMethod(
+      { decorator: '@Idempotent', template: undefined, options },
+      target,
+      name,
+      descriptor,
+    );
+    const {
+      scope,
+      optional = false,
+      ...rest
+    } = optionsOf(where, options, ['keep', 'scope', 'optional', ...LOCK_OPTIONS]);
     if (scope !== false && typeof scope !== 'function') {
       throw new InvalidOptionsError(
         `scope in ${where} is ${show(scope)}. Say whose keys they are, so that no caller gets another's answer: ` +

@@ -92,7 +92,9 @@ function addValue(hash: Hash, root: unknown): void {
   while (rest.length > 0) {
     const value = rest.pop();
     if (typeof value !== 'object' || value === null) {
-      hash.update(`${typeof value === 'string' ? JSON.stringify(value) : typeof value === 'function' ? '' : String(value)},`);
+      hash.update(
+        `${typeof value === 'string' ? JSON.stringify(value) : typeof value === 'function' ? '' : String(value)},`,
+      );
     } else if (ArrayBuffer.isView(value)) {
       hash.update(`bytes ${value.byteLength},`).update(value as Uint8Array);
     } else if (types.isDate(value)) {

@@ -37,5 +37,9 @@ export function answersByHand(method: Method): boolean {
 export function runLast(interceptor: object, method: Method): void {
   const all: object[] = Reflect.getMetadata(INTERCEPTORS, functionOf(method)) ?? [];
   if (all.includes(interceptor))
-    Reflect.defineMetadata(INTERCEPTORS, [...all.filter((each) => each !== interceptor), interceptor], functionOf(method));
+    Reflect.defineMetadata(
+      INTERCEPTORS,
+      [...all.filter((each) => each !== interceptor), interceptor],
+      functionOf(method),
+    );
 }

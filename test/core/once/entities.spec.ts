@@ -43,7 +43,10 @@ test('entities come back as themselves in another application, with their relati
     invoice.lines = ['0.1', '0.2'].map((price) => Object.assign(new Line(), { price: new Decimal(price), invoice }));
     return invoice.save();
   };
-  const [first, second] = [await startApp({ strategy: postgres({ url }) }), await startApp({ strategy: postgres({ url }) })];
+  const [first, second] = [
+    await startApp({ strategy: postgres({ url }) }),
+    await startApp({ strategy: postgres({ url }) }),
+  ];
   const options = { keep: '400d', classes: [...entities, Decimal] };
 
   const made = await first.locks.once('invoice', book, options);
@@ -57,5 +60,7 @@ test('entities come back as themselves in another application, with their relati
   expect(await database.query('SELECT price FROM line ORDER BY price')).toEqual([{ price: '0.2' }, { price: '5' }]);
 
   const unlisted = first.locks.once('other', book, { ...options, classes: entities });
-  await expect(unlisted).rejects.toThrow('result.lines.0.price is an instance of Decimal, which is not in the option classes');
+  await expect(unlisted).rejects.toThrow(
+    'result.lines.0.price is an instance of Decimal, which is not in the option classes',
+  );
 });

@@ -131,7 +131,10 @@ class Tenants {
 test('an empty placeholder is refused in every decorator, and the method does not run', async () => {
   const tenants = (await startApp({ strategy: memory() }, { providers: [Tenants] })).app.get(Tenants);
   for (const call of [() => tenants.pay('acme', ''), () => tenants.pay(' ', 'k'), () => tenants.locked({ id: '' })])
-    await expect(call()).rejects.toMatchObject({ code: 'LOCK_KEY_INVALID', message: expect.stringContaining('is empty') });
+    await expect(call()).rejects.toMatchObject({
+      code: 'LOCK_KEY_INVALID',
+      message: expect.stringContaining('is empty'),
+    });
   expect(tenants.runs).toBe(0);
 });
 
@@ -169,9 +172,12 @@ test('two methods that make the same keys are refused at start-up, but one that 
     @Once('pay:{0}', { keep: '1h', strategy: 'other' })
     async charge(_id: string) {}
   }
-  const start = (...providers: any[]) => startApp({ strategy: memory(), strategies: { other: memory() } }, { providers });
+  const start = (...providers: any[]) =>
+    startApp({ strategy: memory(), strategies: { other: memory() } }, { providers });
   await start(Charges, Cards, Elsewhere);
-  await expect(start(Cards, Refunds)).rejects.toThrow('@Once on Charges.charge and @Once on Refunds.refund make the same keys');
+  await expect(start(Cards, Refunds)).rejects.toThrow(
+    '@Once on Charges.charge and @Once on Refunds.refund make the same keys',
+  );
 });
 
 test.each([false, true])('@Once beside @Res({ passthrough: %p }) is refused at start-up', async (passthrough) => {
@@ -181,7 +187,9 @@ test.each([false, true])('@Once beside @Res({ passthrough: %p }) is refused at s
     @Once('key', { keep: '1h' })
     async pay(@Res({ passthrough }) _response: unknown) {}
   }
-  await expect(startApp({ strategy: memory() }, { controllers: [Routes] })).rejects.toThrow(/Routes.pay.*Use @Idempotent/);
+  await expect(startApp({ strategy: memory() }, { controllers: [Routes] })).rejects.toThrow(
+    /Routes.pay.*Use @Idempotent/,
+  );
 });
 
 test('an Observable runs once under the lock, and its error is not stored', async () => {
@@ -192,7 +200,9 @@ test('an Observable runs once under the lock, and its error is not stored', asyn
 
     @Once('rates', { keep: '1h' })
     async fetch() {
-      return defer(() => (++runs === 1 ? throwError(() => new Error('down')) : concat([runs], this.locks.current()!.keys)));
+      return defer(() =>
+        ++runs === 1 ? throwError(() => new Error('down')) : concat([runs], this.locks.current()!.keys),
+      );
     }
   }
   const { app, locks } = await startApp({ strategy: memory() }, { providers: [Rates] });

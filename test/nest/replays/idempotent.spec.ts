@@ -134,7 +134,9 @@ class Routes {
 
   @Post('limited')
   @Idempotent(options)
-  @interceptor((_, next) => race(next.handle(), timeIsUp.pipe(mergeMap(() => throwError(() => new RequestTimeoutException())))))
+  @interceptor((_, next) =>
+    race(next.handle(), timeIsUp.pipe(mergeMap(() => throwError(() => new RequestTimeoutException())))),
+  )
   limited() {
     return run();
   }
@@ -186,7 +188,13 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
     const [first, again] = [await post(path, sent), await post(path, sent)];
     const comparable = ({ status, text, headers }: Answer) => {
       const own = /^(date|request-id|set-cookie|idempotent-replayed|content-length|transfer-encoding)$/;
-      return { status, text, headers: Object.entries(headers).filter(([name]) => !own.test(name)).toSorted() };
+      return {
+        status,
+        text,
+        headers: Object.entries(headers)
+          .filter(([name]) => !own.test(name))
+          .toSorted(),
+      };
     };
     expect(comparable(again)).toEqual(comparable(first));
     expect([first.replayed, again.replayed, again.headers['set-cookie'], runs]).toEqual([false, true, undefined, 1]);
@@ -283,7 +291,12 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
   test('the same key with another method, URL or body is a 422', async () => {
     const body = { a: [1, '2'], b: null };
     await post('pay', { body });
-    const others = [{ a: [1, 2], b: null }, { a: ['2', 1], b: null }, { a: [1, '2'] }, `${'['.repeat(20_000)}${']'.repeat(20_000)}`];
+    const others = [
+      { a: [1, 2], b: null },
+      { a: ['2', 1], b: null },
+      { a: [1, '2'] },
+      `${'['.repeat(20_000)}${']'.repeat(20_000)}`,
+    ];
     for (const answer of await Promise.all([
       post('pay', { body, method: 'PUT' }),
       post('pay?dry=1', { body }),
@@ -334,7 +347,8 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
     let response: any;
     let sentEarly: number | undefined;
     work = (given) => ((response = raw(given)), response.flushHeaders(), response.write('a'), void response.end('b'));
-    beforeStore = async () => (sentEarly = await new Promise((resolve) => setImmediate(() => resolve(response.socket.bytesWritten))));
+    beforeStore = async () =>
+      (sentEarly = await new Promise((resolve) => setImmediate(() => resolve(response.socket.bytesWritten))));
     expect([(await post('manual')).text, sentEarly]).toEqual(['ab', 0]);
   });
 
@@ -349,7 +363,11 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
   test.each<[string, typeof work, string]>([
     ['in one piece', () => 'x'.repeat(3_000_000), 'identity'],
     ['as a stream', () => new StreamableFile(Readable.from(Array(30).fill(chunk))), 'identity'],
-    ['as a compressed stream', () => new StreamableFile(Readable.from(Array(30).fill(chunk)), { type: 'text/plain' }), 'gzip'],
+    [
+      'as a compressed stream',
+      () => new StreamableFile(Readable.from(Array(30).fill(chunk)), { type: 'text/plain' }),
+      'gzip',
+    ],
   ])('an answer that is too large reaches its first caller %s, and never runs again', async (_, handler, encoding) => {
     work = handler;
     expect((await post('pay', { headers: { 'accept-encoding': encoding } })).text).toHaveLength(3_000_000);
@@ -421,23 +439,28 @@ test('over HTTP/2 too, the head waits until the answer is stored, and is replaye
   expect([await post(), sentEarly, status]).toEqual([[201, body, 'true'], false, 201]);
 });
 
-test.each(['memory', 'disk'])('an upload to %s is compared by its content, in any order of decorators', async (where) => {
-  @Controller()
-  class Uploads {
-    @Post()
-    @UseInterceptors(FileInterceptor('file', where === 'disk' ? { dest: scratchFolder() } : {}))
-    @Idempotent({ keep: '1h', scope: false })
-    upload() {
-      return run();
+test.each(['memory', 'disk'])(
+  'an upload to %s is compared by its content, in any order of decorators',
+  async (where) => {
+    @Controller()
+    class Uploads {
+      @Post()
+      @UseInterceptors(FileInterceptor('file', where === 'disk' ? { dest: scratchFolder() } : {}))
+      @Idempotent({ keep: '1h', scope: false })
+      upload() {
+        return run();
+      }
     }
-  }
-  const url = await listen(await createApp('Express', rootModule({ strategy: memory() }, { controllers: [Uploads] }), { logger: false }));
-  const upload = async (content: string) => {
-    const body = `--b\r\ncontent-disposition: form-data; name="file"; filename="a"\r\n\r\n${content}\r\n--b--\r\n`;
-    return (await send(url, { key, body, headers: { 'content-type': 'multipart/form-data; boundary=b' } })).status;
-  };
-  expect([await upload('one'), await upload('one'), await upload('two'), runs]).toEqual([201, 201, 422, 1]);
-});
+    const url = await listen(
+      await createApp('Express', rootModule({ strategy: memory() }, { controllers: [Uploads] }), { logger: false }),
+    );
+    const upload = async (content: string) => {
+      const body = `--b\r\ncontent-disposition: form-data; name="file"; filename="a"\r\n\r\n${content}\r\n--b--\r\n`;
+      return (await send(url, { key, body, headers: { 'content-type': 'multipart/form-data; boundary=b' } })).status;
+    };
+    expect([await upload('one'), await upload('one'), await upload('two'), runs]).toEqual([201, 201, 422, 1]);
+  },
+);
 
 test('called by hand, the method simply runs', () => {
   expect(new Routes().put()).toBeInstanceOf(Payment);
@@ -468,6 +491,10 @@ test('a method that is no route, or whose answer never ends, is refused at start
       return NEVER;
     }
   }
-  await expect(startApp({ strategy: memory() }, { providers: [Service] })).rejects.toThrow('Service.pay needs an HTTP route');
-  await expect(startApp({ strategy: memory() }, { controllers: [Events] })).rejects.toThrow('Events.events needs an HTTP route');
+  await expect(startApp({ strategy: memory() }, { providers: [Service] })).rejects.toThrow(
+    'Service.pay needs an HTTP route',
+  );
+  await expect(startApp({ strategy: memory() }, { controllers: [Events] })).rejects.toThrow(
+    'Events.events needs an HTTP route',
+  );
 });

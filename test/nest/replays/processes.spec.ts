@@ -5,7 +5,9 @@ import { send } from './support.js';
 
 test('an Express process and a Fastify process run each key once, and give all copies the same answer', async () => {
   const { url } = await RedisServer.start();
-  const children = await Promise.all(['Express', 'Fastify'].map((platform) => Child.start('idempotent-app', { platform, url })));
+  const children = await Promise.all(
+    ['Express', 'Fastify'].map((platform) => Child.start('idempotent-app', { platform, url })),
+  );
   const urls: string[] = await Promise.all(children.map((child) => child.call('url')));
   const pay = (key: string, turn: number) =>
     send(urls[turn % 2]!, { key, body: { amount: 5 }, headers: turn < 2 ? { 'accept-encoding': 'gzip' } : {} });
