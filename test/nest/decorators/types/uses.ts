@@ -1,5 +1,4 @@
 import { Idempotent, Once, WithLock, type LockOptions, type LockService } from 'nestjs-distributed';
-import { of } from 'rxjs';
 import { of, type Observable } from 'rxjs';
 
 type Order = { sku: string };
