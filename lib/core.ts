@@ -6,13 +6,15 @@ export type { FenceOptions } from './core/fence/fence.js';
 export { fenceSchema, type FenceDialect } from './core/fence/statements.js';
 export type { Lease, LeaseOptions } from './core/lease.js';
 export type { OnceOptions } from './core/once/once.options.js';
+export type { OnceResult } from './core/once/once-plan.js';
+export { onceSchema, type OnceTransactionOptions } from './core/transaction/exactly-once.js';
+export type { TransactionOptions } from './core/transaction/transaction.js';
 export type { LockKey } from './core/lock/keys.js';
 export { LOCK_CHANNELS, type LockEvent } from './core/lock/lock.events.js';
 export type { Lock } from './core/lock/lock.js';
 export type { LockDefaults, LockOptions } from './core/lock/lock.options.js';
 export { LockService } from './core/lock.service.js';
-export type { ListOptions } from './core/operating.js';
-export type { RevokeOptions } from './core/operating.js';
+export type { ListOptions, RevokeOptions } from './core/operating.js';
 export type { Duration } from './core/option-checks.js';
 export { isSnowflake } from './core/snowflake/is-snowflake.js';
 export type { ParsedSnowflake, SnowflakeBits } from './core/snowflake/layout.js';
@@ -23,12 +25,18 @@ export { memory } from './strategies/memory/memory.strategy.js';
 export type {
   Backend,
   Capability,
+  Finding,
+  Leases,
   ListedLock,
   LockHolder,
   LockRequest,
   LockState,
+  Operating,
+  RecordChange,
+  Results,
   Strategy,
   StrategyContext,
   Ticket,
   TicketObserver,
+  TickRecords,
 } from './core/strategy.js';

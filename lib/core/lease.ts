@@ -1,12 +1,13 @@
+import { randomBytes } from 'node:crypto';
 import { BackendUnavailableError, InvalidOptionsError, LockLostError } from './errors.js';
-import { askAsHolder, changeKey } from './key-request.js';
 import { checkKey, quote } from './lock/keys.js';
 import type { CallLock } from './lock/lock.js';
 import { checkLockOptions, type LockOptions } from './lock/lock.options.js';
 import type { Locker } from './lock/locker.js';
-import { duration, integer, invalid, optionsOf, type Duration } from './option-checks.js';
+import { integer, invalid, longDuration, optionsOf, type Duration } from './option-checks.js';
+import { textHash } from './text-hash.js';
 
-/** An exclusive lock that belongs to no process, as plain data that survives JSON. It is no secret and no permission. */
+/** An exclusive lock that belongs to no process, as plain data that survives JSON. Whoever has all of it can extend or end it. */
 export interface Lease {
   readonly key: string;
   readonly fencingToken: number;
@@ -14,18 +15,20 @@ export interface Lease {
   readonly expiresAt: number;
   /** Its strategy's name in the module's `strategies`, or `'default'`. */
   readonly strategy: string;
+  /** Random text, without which the lease can't be extended or ended. The server keeps only its hash. */
+  readonly secret: string;
 }
 
 /** The options of `locks.lease`. */
 export interface LeaseOptions extends Pick<LockOptions, 'signal' | 'strategy'> {
-  /** How long the lease lasts, up to 24 days. Nothing renews it. */
+  /** How long the lease lasts, up to 400 days. Nothing renews it. */
   ttl: Duration;
   /** How long to queue for a key that is taken. 0 by default. */
   wait?: Duration;
 }
 
 /** How long an outage is sat out between the grant and the lease. */
-const PATIENCE = 1000;
+const OUTAGE_TIMEOUT = 1000;
 /** A grant can lapse before it has become a lease, if this process pauses. */
 const ATTEMPTS = 3;
 
@@ -34,7 +37,7 @@ export async function takeLease(locker: Locker, name: unknown, options: unknown)
   const key = checkKey(name);
   const where = "lease's options";
   const { ttl: lasts, ...rest } = optionsOf(where, options, ['ttl', 'wait', 'signal', 'strategy']);
-  const ttl = duration(`ttl in ${where}`, lasts, 1);
+  const ttl = longDuration(`ttl in ${where}`, lasts);
   const usual = locker.settings({
     wait: 0,
     ...checkLockOptions(where, rest),
@@ -48,17 +51,24 @@ export async function takeLease(locker: Locker, name: unknown, options: unknown)
   const grantTtl = Math.min(usual.ttl, Math.max(ttl, 1000));
   const settings = { ...usual, ttl: grantTtl, awaitRelease: false, label: 'lease', askedAt: performance.now() };
 
+  const secret = randomBytes(16).toString('base64url');
+  const hash = textHash(secret);
+
   for (let attempt = 1; ; attempt++) {
-    const lock = (await locker.run(key, settings)) as CallLock;
+    const lock = (await locker.run(key, { ...settings, underWay: attempt > 1 })) as CallLock;
     const { fencingToken } = lock;
+    const keyLock = lock.keyLockOf(key);
     const expiresAt = Date.now() + ttl;
+    const until = performance.now() + OUTAGE_TIMEOUT;
     try {
-      if (await askAsHolder(lock.keyLockOf(key), PATIENCE, (ticket) => ticket.becomeLease!(ttl)))
-        return { key, fencingToken, expiresAt, strategy: strategy.name };
+      const goOn = (): boolean => lock.held && performance.now() < until;
+      if (await strategy.insist('holder', key, ({ leases }) => leases!.make(keyLock.ticket, hash, ttl), goOn))
+        return { key, fencingToken, expiresAt, strategy: strategy.name, secret };
+      keyLock.lost();
       if (attempt === ATTEMPTS) lock.assertHeld();
     } catch (cause) {
       if (!(cause instanceof BackendUnavailableError)) throw cause;
-      strategy.ask('release', key, (backend) => backend.changeLease!(key, fencingToken, 0)).catch(() => {});
+      strategy.ask('release', key, ({ leases }) => leases!.change(key, fencingToken, hash, 0)).catch(() => {});
       throw new BackendUnavailableError(
         `The lease on ${quote(key)} was not confirmed, so you don't have it. If the server made it, the key may stay taken ` +
           `for ${ttl} ms, unless you revoke it. ${cause.message}`,
@@ -73,12 +83,13 @@ export async function takeLease(locker: Locker, name: unknown, options: unknown)
 /** @internal */
 export async function extendLease(locker: Locker, given: unknown, lasts: unknown): Promise<Lease> {
   const lease = checkLease("extendLease's first argument", given);
-  const ttl = duration("extendLease's second argument", lasts, 1);
+  const ttl = longDuration("extendLease's second argument", lasts);
   const expiresAt = Date.now() + ttl;
   if (await changeLease(locker, lease, ttl)) return { ...lease, expiresAt };
   throw new LockLostError(
-    `${quote(lease.key)} has no lease with the token ${lease.fencingToken} on the strategy ${quote(lease.strategy)}: it has ` +
-      'expired or was ended, or it is not one that this strategy gave out. Take a new lease, and check what has changed.',
+    `${quote(lease.key)} has no lease with the token ${lease.fencingToken} and ${lease.secret ? 'that' : 'no'} secret on the ` +
+      `strategy ${quote(lease.strategy)}: it has expired or was ended, or it is not all of what lease() gave. Take a new ` +
+      'lease, and check what has changed.',
     { keys: [lease.key], nested: locker.current() !== undefined },
   );
 }
@@ -88,11 +99,18 @@ export async function endLease(locker: Locker, given: unknown): Promise<boolean>
   return await changeLease(locker, checkLease("endLease's argument", given), 0);
 }
 
-function changeLease(locker: Locker, { key, fencingToken, strategy: name }: Lease, ms: number): Promise<boolean> {
+function changeLease(
+  locker: Locker,
+  { key, fencingToken, strategy: name, secret }: Lease,
+  ms: number,
+): Promise<boolean> {
   const { strategy } = locker.settings({ strategy: name });
   strategy.require('lease');
-  const what = `${ms > 0 ? 'extend' : 'end'} the lease on`;
-  return changeKey(locker, strategy, key, what, (backend) => backend.changeLease!(key, fencingToken, ms));
+  const call = { keys: [key], nested: locker.current() !== undefined };
+  const what = `${ms > 0 ? 'extend' : 'end'} the lease on ${quote(key)}`;
+  return strategy.change(ms > 0 ? 'holder' : 'release', call, what, ({ leases }) =>
+    leases!.change(key, fencingToken, secret ? textHash(secret) : undefined, ms),
+  );
 }
 
 /** A lease has been to a browser or a database, so nothing about it is taken on trust. */
@@ -100,12 +118,15 @@ function checkLease(name: string, value: unknown): Lease {
   if (typeof value !== 'object' || value === null)
     throw invalid(name, value, 'the object that lease() gave, or a parsed copy of its JSON');
   const { key, fencingToken, expiresAt, strategy } = value as Record<string, unknown>;
-  if (typeof key !== 'string' || typeof strategy !== 'string')
-    throw new InvalidOptionsError(`${name} is no lease: it needs key, fencingToken, expiresAt and strategy.`);
+  // A lease that was stored in format 2 has no secret.
+  const secret = (value as Record<string, unknown>).secret ?? '';
+  if (typeof key !== 'string' || typeof strategy !== 'string' || typeof secret !== 'string')
+    throw new InvalidOptionsError(`${name} is no lease: it needs key, fencingToken, expiresAt, strategy and secret.`);
   return {
     key: checkKey(key),
     fencingToken: integer("The lease's fencingToken", fencingToken, 0, Number.MAX_SAFE_INTEGER),
     expiresAt: integer("The lease's expiresAt", expiresAt, 0, Number.MAX_SAFE_INTEGER),
     strategy,
+    secret,
   };
 }

@@ -1,14 +1,14 @@
-import { ShuttingDownError } from './errors.js';
 import { fence, type FenceOptions } from './fence/fence.js';
 import { endLease, extendLease, takeLease, type Lease, type LeaseOptions } from './lease.js';
 import { IMPORT_THE_MODULE, madeByHand } from './missing-module.js';
-import { forget, runOnce } from './once/once.js';
-import { ResultCodec } from './once/stored-result.js';
-import { checkOnceOptions, hashFingerprint, onceSettings, type OnceOptions } from './once/once.options.js';
-import { listLocks, type ListOptions } from './operating.js';
-import { revokeLock, type RevokeOptions } from './operating.js';
-import { invalid, type Duration } from './option-checks.js';
+import { forgetResult } from './once/once.js';
+import { callOnce, type OnceResult } from './once/once-plan.js';
+import type { OnceOptions } from './once/once.options.js';
+import { inspectLock, listLocks, revokeLock, type ListOptions, type RevokeOptions } from './operating.js';
+import { invalid, optionsOf, type Duration } from './option-checks.js';
 import type { ListedLock, LockState } from './strategy.js';
+import { checkOnceTransaction, forgetRow, type OnceTransactionOptions } from './transaction/exactly-once.js';
+import { runUsersTransaction, type TransactionOptions } from './transaction/transaction.js';
 import { detached } from './lock/call-chain.js';
 import { checkKey, type LockKey } from './lock/keys.js';
 import type { Lock } from './lock/lock.js';
@@ -78,18 +78,17 @@ export class LockService {
    * Runs `handler` under the key's lock, and stores its result for `keep`. Every other call until then, in any process, gets
    * that result without running. An error is not stored, so the next caller runs.
    */
-  async once<T>(key: string, handler: (lock: Lock) => T, options: OnceOptions): Promise<Awaited<T>> {
-    if (typeof handler !== 'function') throw invalid("once's second argument", handler, 'the function to run');
-    const checked = checkOnceOptions("once's options", options);
-    const { fingerprint } = checked;
-    const hash = fingerprint === undefined ? undefined : hashFingerprint("fingerprint in once's options", fingerprint);
-    const settings = onceSettings(this.locker, checked);
-    return (await runOnce(this.locker, checkKey(key), settings, new ResultCodec(key, hash), handler)) as Awaited<T>;
+  once<T>(key: string, handler: (lock: Lock) => T, options: OnceOptions): Promise<OnceResult<T>> {
+    return call(() => callOnce(this.locker, key, handler, options) as Promise<OnceResult<T>>);
   }
 
-  /** Removes the result that `once` stored, and tells whether there was one. A handler that is running still stores its own. */
-  forget(key: string, options?: Pick<LockOptions, 'strategy'>): Promise<boolean> {
-    return forget(this.locker, key, options);
+  /** Removes the result that `once` stored, and tells whether there was one. A handler that is running stores none. */
+  async forget(key: string, options: Pick<LockOptions, 'strategy'> & OnceTransactionOptions = {}): Promise<boolean> {
+    const where = "forget's options";
+    const { strategy, ...rest } = optionsOf(where, options, ['strategy', 'transaction', 'dialect', 'table']);
+    const row = checkOnceTransaction(where, rest);
+    if (row) return await forgetRow(this.locker, checkKey(key), row);
+    return await forgetResult(this.locker, checkKey(key), checkLockOptions(where, { strategy }).strategy);
   }
 
   /** Takes an exclusive lock that outlasts this process, until its `ttl` is over or any process ends it. */
@@ -108,11 +107,23 @@ export class LockService {
   }
 
   /**
-   * Has the database refuse this transaction if a later holder of the current lock has been there. Call it first in the
-   * transaction, with a function that runs one SQL statement in it. If it rejects, roll back.
+   * Has the database refuse the current transaction if a later holder of the current lock has been there. Call it first in the
+   * transaction. If it rejects, roll back.
    */
-  fence(run: (sql: string) => PromiseLike<unknown>, options?: FenceOptions): Promise<void> {
+  fence(options?: FenceOptions): Promise<void>;
+  /** For a transaction that the module doesn't see: `run` runs one SQL statement in it. */
+  fence(run: (sql: string) => PromiseLike<unknown>, options?: FenceOptions): Promise<void>;
+  fence(run?: unknown, options?: unknown): Promise<void> {
     return fence(this.locker, run, options);
+  }
+
+  /** Runs a transaction of a client that the module doesn't find by itself, so that locks and fences know of it. */
+  transaction<Tx, T>(
+    begin: (run: (tx: Tx) => Promise<T>) => PromiseLike<unknown>,
+    work: (tx: Tx) => T | PromiseLike<T>,
+    options?: TransactionOptions<Tx>,
+  ): Promise<T> {
+    return runUsersTransaction(begin, work, options) as Promise<T>;
   }
 
   /** The lock of the innermost handler that this code runs in. */
@@ -136,9 +147,7 @@ export class LockService {
   }
 
   /** Who holds a key, and how many wait for it. A snapshot for people to look at, not a way to coordinate. */
-  async inspect(key: string, options?: Pick<LockOptions, 'strategy'>): Promise<LockState> {
-    const { strategy } = this.locker.settings(checkLockOptions("inspect's options", options, ['strategy']));
-    if (this.locker.state === 'closed') throw new ShuttingDownError('The application has closed.');
-    return await strategy.ask('new', checkKey(key), (backend) => backend.inspect(key));
+  inspect(key: string, options?: Pick<LockOptions, 'strategy'>): Promise<LockState> {
+    return inspectLock(this.locker, key, options);
   }
 }

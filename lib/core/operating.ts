@@ -4,7 +4,8 @@ import { checkLockOptions } from './lock/lock.options.js';
 import type { Locker } from './lock/locker.js';
 import { integer, invalid, optionsOf } from './option-checks.js';
 import { backOff } from './server/back-off.js';
-import type { Backend, ListedLock, LockHolder } from './strategy.js';
+import type { ConnectedStrategy } from './server/connected-strategy.js';
+import type { Backend, ListedLock, LockHolder, LockState } from './strategy.js';
 
 /** The options of `locks.list`. */
 export interface ListOptions {
@@ -27,20 +28,24 @@ export async function listLocks(locker: Locker, options: unknown = {}): Promise<
   const { prefix = '', limit = DEFAULT_LIMIT } = given;
   if (typeof prefix !== 'string') throw invalid("prefix in list's options", prefix, 'a string');
   const most = integer("limit in list's options", limit, 1, MAX_LIMIT);
-  const found = await backendFor(locker, 'list', given.strategy).listLocks!(prefix, most);
+  const strategy = strategyFor(locker, 'list', given.strategy);
+  const found = await strategy.ask('under way', prefix, ({ operating }) => operating!.list(prefix, most), Infinity);
   return found.toSorted((a, b) => b.waiting - a.waiting || (a.key < b.key ? -1 : 1));
 }
 
-/** The backend that an operator's call is about, once it is known to offer that call. */
-function backendFor(locker: Locker, call: 'list' | 'revoke', name: unknown): Backend {
+/** @internal */
+export async function inspectLock(locker: Locker, key: string, options: unknown): Promise<LockState> {
+  const { strategy } = locker.settings(checkLockOptions("inspect's options", options, ['strategy']));
+  return await strategy.ask('under way', checkKey(key), (backend) => backend.inspect(key));
+}
+
+/** The strategy that an operator's call is about, once it is known to offer that call. */
+function strategyFor(locker: Locker, call: 'list' | 'revoke', name: unknown): ConnectedStrategy {
   const { strategy } = locker.settings(checkLockOptions(`${call}'s options`, { strategy: name }, ['strategy']));
-  if (!strategy.definition.offers.includes(call)) {
-    throw new InvalidOptionsError(
-      `The ${strategy.definition.name} strategy doesn't offer ${call}. Use inspect to find a key's holder, and stop that process.`,
-    );
-  }
-  if (locker.state === 'closed') throw new ShuttingDownError('The application has closed.');
-  return strategy.backend;
+  if (strategy.definition.offers.includes(call)) return strategy;
+  throw new InvalidOptionsError(
+    `The ${strategy.definition.name} strategy doesn't offer ${call}. Use inspect to find a key's holder, and stop that process.`,
+  );
 }
 
 /** The options of `locks.revoke`. */
@@ -51,115 +56,71 @@ export interface RevokeOptions {
   strategy?: string;
 }
 
-const TICK = 100;
 /** How long the server may go without answering. */
 const SILENCE = 10_000;
-/** How long past its lease a holder may stay. It also covers a clock offset, and a lease whose end isn't known. */
+/** How long past its expiry a holder may stay. It also covers a clock offset, and an expiry that isn't known. */
 const OVERSTAY = 60_000;
 /** Holders that are still there are revoked again this often, since a failover can forget that they were. */
 const REPEAT = 2000;
 
-/** @internal */
-export async function revokeLock(locker: Locker, key: unknown, options: unknown = {}): Promise<number> {
-  const { fencingToken, strategy } = optionsOf("revoke's options", options, ['fencingToken', 'strategy']);
+/** It never frees a key itself: it has the holders told, and watches until they have gone. @internal */
+export async function revokeLock(locker: Locker, name: unknown, options: unknown = {}): Promise<number> {
+  const given = optionsOf("revoke's options", options, ['fencingToken', 'strategy']);
   const token =
-    fencingToken === undefined
+    given.fencingToken === undefined
       ? undefined
-      : integer("fencingToken in revoke's options", fencingToken, 0, Number.MAX_SAFE_INTEGER);
-  return new Revocation(locker, backendFor(locker, 'revoke', strategy), checkKey(key)).run(token);
-}
-
-/** One call of `revoke`. It never frees a key itself: it has the holders told, and watches until they have gone. */
-class Revocation {
-  /** Counted in ticks, so that a pause of this process isn't taken for the server's silence or a holder's stay. */
-  #time = 0;
-  #heardAt = 0;
-  #deadline = Infinity;
-  #staying: readonly LockHolder[] = [];
-  #failure: unknown;
-  #told = false;
-  #over = false;
-
-  constructor(
-    private readonly locker: Locker,
-    private readonly backend: Backend,
-    private readonly key: string,
-  ) {}
-
-  async run(token: number | undefined): Promise<number> {
-    let timer: NodeJS.Timeout | undefined;
-    try {
-      return await new Promise<number>((resolve, reject) => {
-        timer = setInterval(() => {
-          this.#time += TICK;
-          const error = this.#reasonToStop();
-          if (error) reject(error);
-        }, TICK);
-        this.#revoke(token).then(resolve, reject);
-      });
-    } finally {
-      clearInterval(timer);
-      this.#over = true;
-    }
-  }
-
-  async #revoke(token: number | undefined): Promise<number> {
+      : integer("fencingToken in revoke's options", given.fencingToken, 0, Number.MAX_SAFE_INTEGER);
+  const strategy = strategyFor(locker, 'revoke', given.strategy);
+  const key = checkKey(name);
+  let progress = 'may or may not have been revoked';
+  try {
     // Not repeated after a failure: if it was applied, a repeat would hit the next holder.
-    const tokens = await this.backend.revokeHolders!(this.key, token).catch((error: unknown) => {
-      if (!(error instanceof BackendUnavailableError)) throw error;
-      this.#failure = error;
-      throw this.#unanswered();
-    });
-    this.#told = true;
-    this.#heardAt = this.#time;
-    if (tokens.length > 0) await this.#untilGone(new Set(tokens));
+    const tokens = await strategy.ask('under way', key, ({ operating }) => operating!.revoke(key, token), SILENCE);
+    progress = 'was revoked, but its holders may still have it';
+    if (tokens.length > 0) await untilGone(locker, strategy, key, new Set(tokens));
     return tokens.length;
-  }
-
-  async #untilGone(tokens: ReadonlySet<number | undefined>): Promise<void> {
-    for (let looks = 1, repeatedAt = this.#time; !this.#over; looks++) {
-      try {
-        const { holders } = await this.backend.inspect(this.key);
-        this.#heardAt = this.#time;
-        this.#staying = holders.filter(({ fencingToken }) => tokens.has(fencingToken));
-        if (this.#staying.length === 0 || this.#over) return;
-        if (this.#deadline === Infinity) this.#deadline = this.#time + leaseLeft(this.#staying) + OVERSTAY;
-        if (this.#time - repeatedAt >= REPEAT) {
-          repeatedAt = this.#time;
-          await Promise.all(this.#staying.map((holder) => this.backend.revokeHolders!(this.key, holder.fencingToken)));
-        }
-      } catch (error) {
-        if (!(error instanceof BackendUnavailableError)) throw error;
-        this.#failure = error;
-      }
-      await new Promise((resolve) => setTimeout(resolve, backOff(looks, 10, 250)).unref());
-    }
-  }
-
-  #reasonToStop(): Error | undefined {
-    if (this.locker.state !== 'open') return new ShuttingDownError(`The application is closing. ${this.#progress()}`);
-    if (this.#time - this.#heardAt >= SILENCE) return this.#unanswered();
-    if (this.#time < this.#deadline) return undefined;
-    const [{ host, pid } = {}] = this.#staying;
-    return new NotRevokedError(
-      `The lock ${quote(this.key)} was revoked, but its holder has not let go, and its lease has not ended. Freeing the ` +
-        `key by force could give two holders. Stop ${host === undefined ? 'that process' : `process ${pid} on ${quote(host)}`}.`,
-    );
-  }
-
-  #unanswered(): Error {
-    const cause = this.#failure;
-    const why = cause instanceof Error ? cause.message : `The server gave no answer for ${SILENCE} ms.`;
-    return new BackendUnavailableError(`${this.#progress()} ${why}`, { cause, keys: [this.key] });
-  }
-
-  #progress(): string {
-    const state = this.#told ? 'was revoked, but its holders may still have it' : 'may or may not have been revoked';
-    return `The lock ${quote(this.key)} ${state}: look at it before revoking again.`;
+  } catch (cause) {
+    const message = `The lock ${quote(key)} ${progress}: look at it before revoking again. ${(cause as Error).message}`;
+    if (cause instanceof BackendUnavailableError) throw new BackendUnavailableError(message, { cause, keys: [key] });
+    throw cause instanceof ShuttingDownError ? new ShuttingDownError(message) : cause;
   }
 }
 
-function leaseLeft(holders: readonly LockHolder[]): number {
+async function untilGone(
+  locker: Locker,
+  strategy: ConnectedStrategy,
+  key: string,
+  tokens: Set<unknown>,
+): Promise<void> {
+  const listened = (): number => performance.now() - locker.alarms.paused;
+  const ask = <T>(send: (backend: Backend) => Promise<T>, until = listened() + SILENCE): Promise<T> =>
+    strategy.insist('under way', key, send, () => listened() < until);
+  let deadline: number | undefined;
+  for (let polls = 1, repeatAt = listened() + REPEAT; locker.state === 'open'; polls++) {
+    const { holders } = await ask((backend) => backend.inspect(key));
+    const staying = holders.filter(({ fencingToken }) => tokens.has(fencingToken));
+    if (staying.length === 0) return;
+    deadline ??= listened() + timeLeft(staying) + OVERSTAY;
+    if (listened() >= deadline) throw overstayed(key, staying[0]!);
+    if (listened() >= repeatAt) {
+      await Promise.all(
+        staying.map(({ fencingToken }) => ask(({ operating }) => operating!.revoke(key, fencingToken))),
+      );
+      repeatAt = listened() + REPEAT;
+    }
+    await new Promise((resolve) => setTimeout(resolve, backOff(polls, 10, 250)));
+  }
+  throw new ShuttingDownError('The application is closing.');
+}
+
+function timeLeft(holders: readonly LockHolder[]): number {
   const now = Date.now();
   return holders.reduce((longest, { expiresAt }) => Math.max(longest, (expiresAt?.getTime() ?? now) - now), 0);
+}
+
+function overstayed(key: string, { host, pid }: LockHolder): Error {
+  return new NotRevokedError(
+    `The lock ${quote(key)} was revoked, but its holder has not let go, and its grant has not expired. Freeing the key by ` +
+      `force could give two holders. Stop ${host === undefined ? 'that process' : `process ${pid} on ${quote(host)}`}.`,
+  );
 }

@@ -21,7 +21,7 @@ export interface Strategy {
 export interface StrategyContext {
   /** Keeps applications on one server apart. Made of letters, digits and `_ . - :`. */
   readonly namespace: string | undefined;
-  /** The application's default lease, in milliseconds. */
+  /** The application's default `ttl`, in milliseconds. */
   readonly ttl: number;
   /** How far ahead the application reserves time for ids on this strategy, in milliseconds. Missing if it doesn't. */
   readonly idLease?: number;
@@ -33,13 +33,13 @@ export interface StrategyContext {
 
 /**
  * One application's connection to a server. It reconnects by itself. Its promises reject with
- * `BackendUnavailableError`, which leaves open whether the server applied the request. An optional method is only called
- * on a strategy that offers the capability named in its comment.
+ * `BackendUnavailableError`, which leaves open whether the server applied the request. An optional group is needed only
+ * by a strategy that offers the capability named in its comment.
  */
 export interface Backend {
   /**
    * How many requests it is given before it has answered them. The rest wait in the process, so that a renewal is never far
-   * back in the server's input. Releases have the same limit, counted apart. No limit by default.
+   * back in the server's input. Releases and holders' requests each have the same limit, counted apart. No limit by default.
    */
   readonly maxUnanswered?: number;
   /** Whether its waiters poll for now, because no wake-up arrives. The health check tells. */
@@ -62,23 +62,6 @@ export interface Backend {
   readonly ticks?: TickRecords;
   /** For `'list'` and `'revoke'`. */
   readonly operating?: Operating;
-  /** For `'once'`: the result that is stored for `key`, in one round trip. Results and locks of a key are separate. */
-  readResult?(key: string): Promise<string | undefined>;
-  /** For `'once'`: removes the result of `key`, and tells whether there was one. */
-  deleteResult?(key: string): Promise<boolean>;
-  /**
-   * For `'lease'`: has the lease with that token end `ms` from now, or at once for 0, and wakes waiters in time. It resolves
-   * to false, and changes nothing, unless the key has that very lease: not a holder's lock, and not one that has ended.
-   */
-  changeLease?(key: string, token: number, ms: number): Promise<boolean>;
-  /** For `'list'`: up to `limit` keys that are held or waited for, and begin with the plain text `prefix`. */
-  listLocks?(prefix: string, limit: number): Promise<ListedLock[]>;
-  /**
-   * For `'revoke'`: tells the holders of `key`, or the one with `token`, that they have lost it, and refuses their renewals.
-   * Each keeps the key until its release or the end of its lease; one that is only kept taken is freed at once. It resolves to
-   * their tokens, which `inspect` shows until they have let go. If it can't be done it rejects with `NotRevokedError`.
-   */
-  revokeHolders?(key: string, token: number | undefined): Promise<number[]>;
   /** Closes the connections that it opened and stops its timers, promptly even if the server hangs. Never rejects. */
   close(): Promise<void>;
 }
@@ -167,7 +150,7 @@ export interface LockRequest {
   readonly kind: 'exclusive' | 'shared' | 'limited';
   /** At least 2 for a `limited` request; otherwise 1. */
   readonly limit: number;
-  /** The lease asked for, in milliseconds. */
+  /** How long the grant stands without a renewal, in milliseconds. */
   readonly ttl: number;
   /** Whether to wait in the queue, rather than try once. */
   readonly queue: boolean;
@@ -176,10 +159,10 @@ export interface LockRequest {
 /** Hears what becomes of one ticket. Its methods never throw, and may call the ticket's. */
 export interface TicketObserver {
   /**
-   * The lock is granted, or renewed: nobody else can have it until `duration` ms after `since`, a reading of
-   * `performance.now()` from before the server began that lease. The token grows with each grant of the key.
+   * The lock is granted, or renewed: nobody else can have it until `ttl` ms after `since`, a reading of
+   * `performance.now()` from before the server began to count. The token grows with each grant of the key.
    */
-  held(token: number, since: number, duration: number): void;
+  held(token: number, since: number, ttl: number): void;
   /** Others are ahead. A queueing request now waits for its turn; for any other this is the last word. */
   busy(): void;
   /** The server no longer has this grant, or this place in the queue, or it was revoked. The ticket is released next. */
@@ -195,23 +178,13 @@ export interface TicketObserver {
 
 /** One request for one key, from the queue to its release. */
 export interface Ticket {
-  /** Extends a granted lease, and answers with `held`, `lost` or `failed`. It never retakes a lock that has expired. */
+  /** Extends a grant, and answers with `held`, `lost` or `failed`. It never retakes a lock that has expired. */
   renew(): void;
   /**
    * Keeps a granted exclusive key taken for `ms` from now, through a release, a crash or `close()`. If the grant is gone,
    * it reports `lost` and resolves. Only called on a strategy that offers `holdAtLeast`.
    */
   keep(ms: number): Promise<void>;
-  /**
-   * For `'once'`: stores the key's result for `ms`, in one step with the check that this exclusive grant still stands. It
-   * resolves to false, and stores nothing, if it doesn't. Safe to repeat.
-   */
-  storeResult?(result: string, ms: number): Promise<boolean>;
-  /**
-   * For `'lease'`: turns this exclusive grant into a lease with the same token, which ends `ms` from now whatever the ttl, and
-   * resolves to false if the grant is gone. Safe to repeat. Later renewals and the release that follows leave the lease alone.
-   */
-  becomeLease?(ms: number): Promise<boolean>;
   /**
    * Removes all that the request has or may yet get on the server, and wakes whoever is next. The observer hears nothing
    * more. After a rejection it is called again, until it resolves or the backend is closed.

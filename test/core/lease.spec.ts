@@ -14,6 +14,7 @@ test('a lease is plain data, and extending it counts from now', async () => {
     fencingToken: (await locks.inspect('key')).holders[0]!.fencingToken,
     expiresAt: lease.expiresAt,
     strategy: 'default',
+    secret: expect.stringMatching(/^[\w-]{22}$/),
   });
   const shorter = await locks.extendLease(lease, '1 min');
   expect(shorter).toEqual({ ...lease, expiresAt: shorter.expiresAt });
@@ -53,6 +54,8 @@ test("a lease that comes back expired, changed or from another strategy touches 
   for (const wrong of [
     { ...expired, expiresAt: lease.expiresAt },
     { ...lease, fencingToken: lease.fencingToken + 1 },
+    { ...lease, secret: expired.secret },
+    { ...lease, secret: undefined as never },
     { ...lease, strategy: 'other' },
     { ...elsewhere, strategy: 'default' },
     { ...lease, key: 'locked', fencingToken: lock.fencingToken },
@@ -67,6 +70,20 @@ test("a lease that comes back expired, changed or from another strategy touches 
   ]);
 });
 
+test('the server never gets the secret, and a lease may last for 400 days', async () => {
+  const { locks, around } = await instance();
+  let given: unknown;
+  around.make = (real, _ticket, secret) => ((given = secret), real());
+  const lease = await locks.lease('key', { ttl: '400d' });
+  expect(given).toMatch(/^[0-9a-f]{64}$/);
+  expect(await locks.endLease({ ...lease, secret: given as string })).toBe(false);
+  expect(JSON.stringify([await locks.inspect('key'), await locks.list()])).not.toMatch(
+    new RegExp(`${lease.secret}|${given}`),
+  );
+  await sleep(5);
+  expect(await locks.endLease(await locks.extendLease(lease, '400 days'))).toBe(true);
+});
+
 test('a malformed lease is refused before the server is asked; numbers that a database made text are read', async () => {
   const { locks, sent } = await instance();
   const lease = await locks.lease('key', { ttl });
@@ -77,6 +94,7 @@ test('a malformed lease is refused before the server is asked; numbers that a da
     { fencingToken: 1.5 },
     { expiresAt: null },
     { strategy: 'gone' },
+    { secret: 7 },
   ];
   for (const wrong of [
     null,
@@ -87,7 +105,7 @@ test('a malformed lease is refused before the server is asked; numbers that a da
     await expect(locks.extendLease(wrong, ttl)).rejects.toMatchObject({ code: 'OPTIONS_INVALID' });
     await expect(locks.endLease(wrong)).rejects.toMatchObject({ code: 'OPTIONS_INVALID' });
   }
-  for (const wrong of [0, -1, 'soon', Infinity, undefined] as any[]) {
+  for (const wrong of [0, -1, 'soon', '401d', Infinity, undefined] as any[]) {
     await expect(locks.extendLease(lease, wrong)).rejects.toThrow("extendLease's second argument");
     await expect(locks.lease('other', { ttl: wrong })).rejects.toThrow("ttl in lease's options");
   }
@@ -97,18 +115,18 @@ test('a malformed lease is refused before the server is asked; numbers that a da
 
 test('a grant that lapses in a pause of this process is asked for again', async () => {
   const { locks, around } = await instance(memory(), { lock: { ttl: 500 } });
-  around.becomeLease = async () => (delete around.becomeLease, block(500), false);
+  around.make = async () => (delete around.make, block(500), false);
   expect(await locks.endLease(await locks.lease('key', { ttl }))).toBe(true);
 });
 
 test('when the answers are lost, the errors say so, and a lease that nobody got is ended', async () => {
   const { locks, around } = await instance();
-  around.becomeLease = (real) => real().then(outage);
+  around.make = (real) => real().then(outage);
   await expect(locks.lease('key', { ttl })).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE', keys: ['key'] });
   await until(async () => (await locks.inspect('key')).holders.length === 0);
 
-  around.becomeLease = (real) => (delete around.becomeLease, real().then(outage));
+  around.make = (real) => (delete around.make, real().then(outage));
   const lease = await locks.lease('key', { ttl });
-  around.changeLease = outage;
+  around.change = outage;
   await expect(locks.endLease(lease)).rejects.toThrow("end the lease on 'key' may or may not have taken effect");
 });

@@ -5,6 +5,7 @@ import {
   createDistributed,
   memory,
   type Backend,
+  type Operating,
   type Strategy,
 } from 'nestjs-distributed/core';
 import { onCleanup } from '../support/cleanup.js';
@@ -14,17 +15,16 @@ const held = async () => ({ holders: [HOLDER], waiting: 0 });
 const never = () => new Promise<never>(() => {});
 const away = () => Promise.reject(new BackendUnavailableError('The server is away.'));
 
-/** Revokes a key, in simulated time, on a server that answers as `answers` say. */
-async function revoking(answers: Partial<Backend>) {
+/** Revokes a key, in simulated time, on a server that answers with these functions. */
+async function revoking({ revoke = async () => [7], inspect = held }: Partial<Operating & Backend>) {
   const inner = memory();
   const strategy: Strategy = {
     name: 'scripted',
     offers: ['revoke'],
-    connect: async (context) =>
-      Object.assign(await inner.connect(context), { revokeHolders: async () => [7], inspect: held }, answers),
+    connect: async (context) => Object.assign(await inner.connect(context), { operating: { revoke }, inspect }),
   };
   const { locks, close } = await createDistributed({ strategy, snowflake: false });
-  const clock = FakeTimers.install({ toFake: ['setTimeout', 'setInterval', 'clearInterval', 'Date'] });
+  const clock = FakeTimers.install({ toFake: ['setTimeout', 'clearTimeout', 'performance', 'Date'] });
   onCleanup(() => (clock.uninstall(), close()));
   const call = { outcome: undefined as any, clock, close };
   locks.revoke('key').then(
@@ -47,12 +47,12 @@ describe('revoke', () => {
 
   it('revokes a holder that stays again, by its token alone', async () => {
     const tokens: unknown[] = [];
-    const call = await revoking({ revokeHolders: async (_, token) => (tokens.push(token), [7]) });
+    const call = await revoking({ revoke: async (_, token) => (tokens.push(token), [7]) });
     await call.clock.tickAsync(5000);
     expect(tokens).toEqual([undefined, 7, 7]);
   });
 
-  it('waits out a long lease, and names the process that outstays it', async () => {
+  it('waits out a long ttl, and names the process that outstays it', async () => {
     const inspect = async () => ({ holders: [{ ...HOLDER, expiresAt: new Date(Date.now() + 100_000) }], waiting: 0 });
     const call = await revoking({ inspect });
     await call.clock.tickAsync(159_000);
@@ -63,20 +63,20 @@ describe('revoke', () => {
   });
 
   it.each([
-    ['refuses the request', { revokeHolders: away }, 'may or may not have been revoked'],
-    ['never answers the request', { revokeHolders: never }, 'may or may not have been revoked'],
+    ['refuses the request', { revoke: away }, 'may or may not have been revoked'],
+    ['never answers the request', { revoke: never }, 'may or may not have been revoked'],
     ['fails afterwards', { inspect: away }, 'its holders may still have it'],
     ['falls silent afterwards', { inspect: never }, 'its holders may still have it'],
   ])('says how far it got when the server %s', async (_, answers, progress) => {
     const call = await revoking(answers);
-    await call.clock.tickAsync(10_300);
+    await call.clock.tickAsync(10_600);
     expect(call.outcome).toMatchObject({ code: 'BACKEND_UNAVAILABLE', message: expect.stringContaining(progress) });
     expect(call.clock.countTimers()).toBe(0);
   });
 
   it('outlasts a short outage', async () => {
-    let looks = 0;
-    const inspect = () => (looks++ < 20 ? away() : Promise.resolve({ holders: [], waiting: 0 }));
+    let asked = 0;
+    const inspect = () => (asked++ < 12 ? away() : Promise.resolve({ holders: [], waiting: 0 }));
     const call = await revoking({ inspect });
     await call.clock.tickAsync(6000);
     expect(call.outcome).toBe(1);

@@ -211,7 +211,7 @@ export class KeyLock implements TicketObserver, Alarm {
   failed(error: BackendUnavailableError, since?: number): void {
     if (this.over) return;
     this.#returnPermit();
-    this.strategy.noteFailure(since);
+    this.strategy.noteFailure();
     const now = performance.now();
     if (this.#ttl > 0) this.#watch(now + Math.min(this.#ttl / 10, 500));
     if (this.isFresh(now)) return;
@@ -262,7 +262,7 @@ export class KeyLock implements TicketObserver, Alarm {
 
   #answered(): void {
     this.#returnPermit();
-    this.strategy.outageSince = undefined;
+    this.strategy.failing = false;
   }
 
   #returnPermit(): void {

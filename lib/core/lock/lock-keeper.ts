@@ -5,6 +5,7 @@ import { awaiting, currentFrame, Milestone, nearest, type Frame, type Keeper } f
 import type { KeyLock } from './key-lock.js';
 import { LockEntry } from './lock-entry.js';
 import { CallLock } from './lock.js';
+import type { LockSettings } from './lock.options.js';
 
 /**
  * Keeps the locks that are taken in a transaction until it has ended. It has the outermost entry of each key, so the calls in
@@ -17,13 +18,20 @@ export class LockKeeper implements Keeper {
   #entries: Map<ConnectedStrategy, Map<string, LockEntry>> | undefined;
   #loss: { why: string; keys: readonly string[] } | undefined;
 
-  /** An `heir` is a transaction around this one, which goes on keeping its locks after it. */
-  constructor(readonly heir?: LockKeeper) {}
+  /** `around` is a transaction that goes on keeping this one's locks after it. */
+  constructor(private readonly around?: LockKeeper) {}
 
   /** The keeper of the locks that are taken in `frame`. */
   static of(frame: Frame | undefined): LockKeeper | undefined {
     for (frame = awaiting(frame); frame; frame = awaiting(frame.outer))
       if (frame.keeper instanceof LockKeeper && !frame.keeper.ending.passed) return frame.keeper;
+    return undefined;
+  }
+
+  /** Who else keeps its locks. A transaction that doesn't await this one keeps none of them. */
+  get heir(): LockKeeper | undefined {
+    for (let frame = this.around && awaiting(this.#caller); frame; frame = awaiting(frame.outer))
+      if (frame.keeper === this.around) return this.around;
     return undefined;
   }
 
@@ -102,17 +110,18 @@ export class LockKeeper implements Keeper {
 
 /**
  * The entry by which a call that is made in `frame` would re-enter `key`, looking no further out than the keeper `upTo`. A call
- * that isn't `reentrant` enters no handler's lock.
+ * that isn't `reentrant` enters only what its transaction keeps for it.
  */
 export function entryHeldBy(
   frame: Frame | undefined,
-  { strategy, reentrant }: { strategy: ConnectedStrategy; reentrant: boolean },
+  { strategy, reentrant, transaction }: Pick<LockSettings, 'strategy' | 'reentrant' | 'transaction'>,
   key: string,
   upTo?: LockKeeper,
 ): LockEntry | undefined {
   for (frame = awaiting(frame); frame; frame = awaiting(frame.outer)) {
     const holder = frame.keeper ?? frame;
-    const enters = holder instanceof LockKeeper || (reentrant && holder instanceof CallLock);
+    const enters =
+      (holder instanceof LockKeeper && (reentrant || transaction)) || (holder instanceof CallLock && reentrant);
     const entry = enters ? holder.openEntry(strategy, key) : undefined;
     if (entry || holder === upTo) return entry;
   }

@@ -1,20 +1,22 @@
-import { BackendUnavailableError, InvalidOptionsError, LockLostError } from '../errors.js';
-import { askAsHolder, changeKey } from '../key-request.js';
-import { currentFrame, type Frame } from '../lock/call-chain.js';
+import { InvalidOptionsError, LockLostError } from '../errors.js';
+import { awaiting, currentFrame, detached, type Frame } from '../lock/call-chain.js';
 import { onceChannel, type TracedOnce } from '../lock/call-tracing.js';
 import type { KeyLock } from '../lock/key-lock.js';
-import { checkKey, quote } from '../lock/keys.js';
+import { quote } from '../lock/keys.js';
 import type { CallLock, Lock } from '../lock/lock.js';
-import { checkLockOptions } from '../lock/lock.options.js';
+import type { RequestSender } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
-import { CallerGroup, type Caller, type Setback } from './caller-group.js';
+import { backOff } from '../server/back-off.js';
+import type { Backend } from '../strategy.js';
+import { CallerGroup, type Caller } from './caller-group.js';
 import type { OnceSettings } from './once.options.js';
 import type { ResultCodec } from './stored-result.js';
 
+type Handler = (lock: Lock) => unknown;
 type Outcome = { result: unknown } | { error: unknown };
 
-/** A grant can lapse before the handler begins, if this process pauses or it is revoked. So many times, that is no outage. */
-const MAX_LAPSES = 3;
+/** After the key has come free this often with no result, a caller queues for it, so that others can't keep taking it first. */
+const MAX_MISSES = 3;
 
 /** The frames of the handlers that are running. */
 const running = new WeakMap<Frame, KeyLock>();
@@ -25,152 +27,244 @@ export function runOnce(
   key: string,
   settings: OnceSettings,
   codec: ResultCodec,
-  handler: (lock: Lock) => unknown,
+  handler: Handler,
 ): Promise<unknown> {
-  return new OnceCall(locker, key, settings, codec, handler).run();
+  let ran = false;
+  const noted: Handler = (lock) => ((ran = true), handler(lock));
+  const run = (): Promise<unknown> =>
+    locker.begin([key], settings, () => new OnceCall(locker, key, settings, codec, noted).run());
+  if (!onceChannel.hasSubscribers) return run();
+  const { label, strategy } = settings;
+  const call: TracedOnce = {
+    keys: [key],
+    label,
+    strategy: strategy.name,
+    system: strategy.definition.name,
+    run,
+    ran: () => ran,
+  };
+  onceChannel.publish(call);
+  return call.run();
 }
 
-/** One call of `once`: it waits for a stored result or, if its turn comes first, runs its own handler. */
+/** Removes the result that the server has for `key`, and keeps a run that is under way from storing its own. */
+export function forgetResult(locker: Locker, key: string, name: string | undefined): Promise<boolean> {
+  const { strategy } = locker.settings({ strategy: name });
+  strategy.require('once');
+  const call = { keys: [key], nested: locker.current() !== undefined };
+  return strategy.change('under way', call, `forget ${quote(key)}`, ({ results }) => results!.forget(key));
+}
+
+/**
+ * One call of `once`. It asks for the result or the lock. With the lock it runs, and then stores and releases. If the key is
+ * taken it waits for a shared lock, which all processes get at the same moment, and asks again.
+ */
 class OnceCall {
-  readonly #key: string;
   readonly #settings: OnceSettings;
-  #lapses = 0;
-  #ran = false;
+  readonly #holdsKey: boolean;
+  readonly #group: CallerGroup;
+  readonly #caller: Caller;
+  #outcome: Outcome | undefined;
 
   constructor(
     private readonly locker: Locker,
-    key: unknown,
+    private readonly key: string,
     settings: OnceSettings,
     private readonly codec: ResultCodec,
-    private readonly handler: (lock: Lock) => unknown,
+    private readonly handler: Handler,
   ) {
-    this.#key = checkKey(key);
     this.#settings = { ...settings, transaction: false, askedAt: performance.now() };
+    this.#holdsKey = locker.holds(key, settings);
+    this.#group = this.#holdsKey ? CallerGroup.alone(key) : CallerGroup.for(settings.strategy, key, settings.wait > 0);
+    this.#caller = this.#group.join();
   }
 
-  run(): Promise<unknown> {
-    if (!onceChannel.hasSubscribers) return this.#run();
-    const { label, strategy } = this.#settings;
-    const call: TracedOnce = {
-      keys: [this.#key],
-      label,
-      strategy: strategy.name,
-      system: strategy.definition.name,
-      run: () => this.#run(),
-      ran: () => this.#ran,
-    };
-    onceChannel.publish(call);
-    return call.run();
-  }
-
-  async #run(): Promise<unknown> {
-    const { locker } = this;
-    const key = this.#key;
-    this.#refuseInsideItself();
-    const caller: Caller = { wait: locker.admit([key], this.#settings) };
-    const group = CallerGroup.join(caller, locker, key, this.#settings);
+  async run(): Promise<unknown> {
+    const caller = this.#caller;
     try {
-      while (caller.stored === undefined) {
-        caller.wait.throwIfOver();
-        const { turn } = caller;
-        if (!turn) {
-          await caller.wait.news();
-          continue;
-        }
-        caller.wait.end();
-        const outcome = await this.#takeTurn(group, turn.queue);
-        if (outcome === 'busy' || outcome === 'lapsed' || outcome instanceof BackendUnavailableError) {
-          caller.wait = locker.admit([key], this.#settings);
-          group.watch(caller);
-          caller.turn = undefined;
-          turn.end(outcome);
-        } else if (outcome && 'error' in outcome) throw outcome.error;
-        else if (outcome) return outcome.result;
-      }
-      return this.codec.decode(caller.stored);
+      this.#refuseInsideItself();
+      const follows = this.#group.first !== caller;
+      // Otherwise it waits a microtask, so that the callers of this same moment share its request.
+      await (follows ? this.#follow() : undefined);
+      if (caller.stored === undefined) await (this.#holdsKey ? this.#queue() : this.#lead(follows));
+    } catch (error) {
+      // The lock reports a loss too, but the outcome knows what has become of the result.
+      if (!this.#outcome && caller.stored === undefined) throw error;
     } finally {
-      caller.wait.end();
-      group.leave(caller);
-      caller.turn?.end();
+      this.#group.leave(caller);
     }
+    if (!this.#outcome) return this.codec.decode(caller.stored!);
+    if ('error' in this.#outcome) throw this.#outcome.error;
+    return this.#outcome.result;
+  }
+
+  get #done(): boolean {
+    return this.#outcome !== undefined || this.#caller.stored !== undefined;
   }
 
   #refuseInsideItself(): void {
-    for (let frame = currentFrame(); frame; frame = frame.outer) {
+    for (let frame = awaiting(currentFrame()); frame; frame = awaiting(frame.outer)) {
       const keyLock = running.get(frame);
-      if (keyLock?.request.key !== this.#key || keyLock.strategy !== this.#settings.strategy) continue;
+      if (keyLock?.request.key !== this.key || keyLock.strategy !== this.#settings.strategy) continue;
       throw new InvalidOptionsError(
-        `once was called for ${quote(this.#key)} inside the handler of that same key, so it would wait for its own result. ` +
+        `once was called for ${quote(this.key)} inside the handler of that same key, so it would wait for its own result. ` +
           'Give the inner call a key of its own.',
       );
     }
   }
 
-  /** Resolves to the handler's outcome, to why it couldn't run, or to nothing if a result was there after all. */
-  async #takeTurn(group: CallerGroup, queue: boolean): Promise<Outcome | Setback | undefined> {
-    const settings = queue ? this.#settings : { ...this.#settings, wait: 0, skip: true };
-    const key = this.#key;
-    let granted = false;
-    let found = false;
-    let outcome: Outcome | undefined;
+  /** Waits until it has been given a result, or is the first of its group. */
+  async #follow(): Promise<void> {
+    const [group, caller] = [this.#group, this.#caller];
+    const wait = this.locker.admit([this.key], this.#settings);
     try {
-      // The handler returns nothing to the locker, which would keep the lock for a result that is a stream.
-      await this.locker.run(key, settings, async (lock) => {
-        granted = true;
-        // The last holder may have stored a result since the group looked.
-        if ((found = await group.read())) return;
-        settings.signal?.throwIfAborted();
-        lock.assertHeld();
-        outcome = await this.#runHandler(group, lock);
-      });
-    } catch (error) {
-      if (outcome || found) return outcome;
-      if (error instanceof BackendUnavailableError) return error;
-      if (!granted || !(error instanceof LockLostError)) throw error;
-      // Nothing has run, so this is no loss to report, unless it is a caller's lock that is gone.
-      this.locker.current()?.assertHeld();
-      if (error.cause instanceof BackendUnavailableError) return error.cause;
-      return ++this.#lapses > MAX_LAPSES ? new BackendUnavailableError(error.message, { cause: error }) : 'lapsed';
+      group.follow(caller, wait);
+      for (; !this.#done && (wait.over || group.first !== caller); await wait.news()) wait.throwIfOver();
+    } finally {
+      wait.end();
+      caller.wait = undefined;
     }
-    return granted ? outcome : 'busy';
   }
 
-  async #runHandler(group: CallerGroup, lock: CallLock): Promise<Outcome> {
-    const key = this.#key;
-    const { keep, ttl } = this.#settings;
-    const keyLock = lock.keyLockOf(key);
-    const lost = (why: string, outcome: { result?: unknown; cause?: unknown }): Outcome => ({
-      error: new LockLostError(`${why} The work may have happened, and the next call for this key may run it again.`, {
-        ...outcome,
-        ...lock.call,
-      }),
-    });
+  async #lead(underWay: boolean): Promise<void> {
+    let misses = this.#settings.strategy.definition.offers.includes('shared') ? 0 : MAX_MISSES;
+    for (let asks = 1; ; asks++) {
+      await this.#askForResultOrLock(underWay || asks > 1);
+      if (this.#done) return;
+      this.#group.taken();
+      if (misses >= MAX_MISSES) return this.#queue();
+      // A runner that dies between storing and releasing leaves the key taken, so we also ask again now and then.
+      if (await this.#awaitRelease(backOff(asks, 1000, Infinity))) misses++;
+    }
+  }
+
+  #askForResultOrLock(underWay: boolean): Promise<unknown> {
+    const group = this.#group;
+    let granted = false;
+    const sender: RequestSender = ({ results }, request, observer) => {
+      const giveOut = group.asking();
+      return results!.request(request, {
+        found: (stored) => (giveOut(stored), observer.busy()),
+        held: (token, since, ttl) => observer.held(token, since, ttl),
+        busy: () => observer.busy(),
+        lost: (reason) => observer.lost(reason),
+        failed: (error, since) => {
+          // A renewal that fails says nothing to those who wait for the handler.
+          if (!granted) group.failed(error, since);
+          observer.failed(error, since);
+        },
+        refused: (error) => observer.refused?.(error),
+      });
+    };
+    const settings = { ...this.#settings, sender, underWay, triesOnce: true, skip: true };
+    return this.locker.run(this.key, settings, (lock) => ((granted = true), this.#runHandler(lock)));
+  }
+
+  /** Resolves to true when the key has come free or the server has failed, and to false after `ms`. */
+  async #awaitRelease(ms: number): Promise<boolean> {
+    const { key, locker } = this;
+    const wait = locker.admit([key], this.#settings);
+    const leave = new AbortController();
+    let freed: boolean | undefined;
+    const wake = (outcome: boolean): void => ((freed ??= outcome), wait.changed());
+    const alarm = locker.alarms.after(ms, () => wake(false));
+    try {
+      wait.asking(key, performance.now());
+      wait.busy();
+      wait.throwIfOver();
+      const shared = {
+        kind: 'shared',
+        wait: Infinity,
+        onOutage: 'throw',
+        awaitRelease: false,
+        underWay: true,
+      } as const;
+      const settled = (): void => wake(true);
+      detached(() => locker.run(key, { ...this.#settings, ...shared, signal: leave.signal }, () => {})).then(
+        settled,
+        settled,
+      );
+      for (; freed === undefined; await wait.news()) wait.throwIfOver();
+      return freed;
+    } finally {
+      wait.end();
+      locker.alarms.clear(alarm);
+      leave.abort();
+    }
+  }
+
+  /** Takes the lock as any call does, and then looks whether the holder before it has stored a result. */
+  async #queue(): Promise<void> {
+    const { key } = this;
+    const { strategy } = this.#settings;
+    await this.locker
+      .run(key, { ...this.#settings, underWay: true }, async (lock) => {
+        const { ticket } = lock.keyLockOf(key);
+        const giveOut = this.#group.asking();
+        const stored = await strategy.insist(
+          'holder',
+          key,
+          ({ results }) => results!.read(ticket),
+          () => lock.held,
+        );
+        if (stored !== undefined) return giveOut(stored);
+        this.#settings.signal?.throwIfAborted();
+        if (lock.held) await this.#runHandler(lock);
+      })
+      .catch((error: unknown) => {
+        if (this.#done || !(error instanceof LockLostError)) throw error;
+        // Nothing has run, so this is no loss to report, unless it is a caller's lock that is gone.
+        this.locker.current()?.assertHeld();
+        if (this.#holdsKey) throw error;
+      });
+    if (!this.#done) await this.#lead(true);
+  }
+
+  /** It returns nothing to the locker, which would keep the lock for a result that is a stream. */
+  async #runHandler(lock: CallLock): Promise<void> {
+    this.#group.taken();
+    running.set(lock, lock.keyLockOf(this.key));
     let result: unknown;
-    this.#ran = true;
-    group.running();
-    running.set(lock, keyLock);
     try {
       result = await this.handler(lock);
     } catch (cause) {
-      return lock.loss === undefined ? { error: cause } : lost(lock.loss, { cause });
+      this.#outcome = { error: lock.loss === undefined ? cause : this.#lost(lock, lock.loss, { cause }) };
+      return;
     } finally {
       running.delete(lock);
     }
+    this.#outcome = await this.#store(lock, result);
+  }
 
+  async #store(lock: CallLock, result: unknown): Promise<Outcome> {
+    const { key } = this;
+    const { strategy, keep, ttl } = this.#settings;
+    const keyLock = lock.keyLockOf(key);
     const { stored, error } = this.codec.encode(result, keyLock.token);
+    const lost = (why: string, more?: { cause: unknown }): Outcome => ({
+      error: this.#lost(lock, why, { result, ...more }),
+    });
+    if (!lock.held) return lost(lock.loss ?? `The lock ${quote(key)} was released before its result was stored.`);
+
+    const giveOut = this.#group.asking();
+    const release = lock.isSoleHolder(key);
+    const send = ({ results }: Backend) => results!.store(keyLock.ticket, stored, keep, release);
+    const store = (until: number) => strategy.insist('release', key, send, () => performance.now() < until);
+    const storing = release ? keyLock.releaseWith(store) : store(performance.now() + ttl);
+    if (release) void lock.release();
     try {
-      const store = () => askAsHolder(keyLock, ttl, (ticket) => ticket.storeResult!(stored, keep));
-      if (await group.publish(stored, store)) return error ? { error } : { result };
-      return lost(lock.loss ?? `The lock ${quote(key)} was released before its result was stored.`, { result });
+      const answer = await storing;
+      if (answer === 'lost')
+        return lost(`The lock ${quote(key)} was lost. The server no longer had it when its result was to be stored.`);
+      if (answer === 'stored') giveOut(stored);
+      return error && answer === 'stored' ? { error } : { result };
     } catch (cause) {
-      return lost(`The server did not confirm the result of ${quote(key)}.`, { result, cause });
+      return lost(`The server did not confirm the result of ${quote(key)}.`, { cause });
     }
   }
-}
 
-export async function forget(locker: Locker, name: unknown, options: unknown): Promise<boolean> {
-  const key = checkKey(name);
-  const { strategy } = locker.settings(checkLockOptions("forget's options", options, ['strategy']));
-  strategy.require('once');
-  return await changeKey(locker, strategy, key, 'forget', (backend) => backend.deleteResult!(key));
+  #lost(lock: CallLock, why: string, outcome: { result?: unknown; cause?: unknown }): Error {
+    const message = `${why} The work may have happened, and the next call for this key may run it again.`;
+    return new LockLostError(message, { ...outcome, ...lock.call });
+  }
 }

@@ -3,6 +3,7 @@ import { LinkedQueue } from '../linked-queue.js';
 import { outageChannel } from '../lock/call-tracing.js';
 import type { Backend, Capability, Strategy, StrategyContext } from '../strategy.js';
 import type { Alarms } from './alarms.js';
+import { backOff } from './back-off.js';
 import { PendingBackend } from './pending-backend.js';
 import { Scheduler, type Priority } from './scheduler.js';
 
@@ -17,8 +18,8 @@ export class ConnectedStrategy {
   readonly scheduler: Scheduler;
   /** By key, the latest release that no caller waits for. */
   readonly releasesUnderWay = new Map<string, Promise<void>>();
-  /** Since when the server has failed, if its last word was a failure. */
-  outageSince: number | undefined;
+  /** Whether the server's last word was a failure. */
+  failing = false;
   /** Fails each request of `ask` that has yet to settle. */
   readonly #asked = new LinkedQueue<(error: Error) => void>();
   readonly #pings = new Map<string, Promise<void>>();
@@ -96,7 +97,7 @@ export class ConnectedStrategy {
         try {
           const { backend } = this;
           resolve(await send(backend instanceof PendingBackend ? await backend.reached() : backend));
-          this.outageSince = undefined;
+          this.failing = false;
           settle();
         } catch (error) {
           if (error instanceof BackendUnavailableError) this.noteFailure();
@@ -107,6 +108,41 @@ export class ConnectedStrategy {
       if (scheduler.room(priority) <= 0) failAfter(REQUEST_TIMEOUT, () => `${this.overload} Shed load.`);
       scheduler.submit(priority, key, { send: job });
     });
+  }
+
+  /** As `ask`, for a request that is safe to repeat. It does so through an outage, for as long as `goOn` says. */
+  async insist<T>(
+    priority: Priority,
+    key: string,
+    send: (backend: Backend) => Promise<T>,
+    goOn: () => boolean,
+  ): Promise<T> {
+    for (let failures = 1; ; failures++) {
+      try {
+        return await this.ask(priority, key, send);
+      } catch (error) {
+        if (!(error instanceof BackendUnavailableError) || !goOn()) throw error;
+        await new Promise((resolve) => setTimeout(resolve, backOff(failures, 20, 500)));
+      }
+    }
+  }
+
+  /** As `ask`, for a user's request to change something. Its error says whether the change, `what`, may have been made. */
+  async change<T>(
+    priority: Priority,
+    call: { keys: readonly string[]; nested: boolean },
+    what: string,
+    send: (backend: Backend) => Promise<T>,
+  ): Promise<T> {
+    let sent = false;
+    try {
+      return await this.ask(priority, call.keys[0]!, (backend) => ((sent = true), send(backend)));
+    } catch (cause) {
+      const fate = sent ? 'may or may not have taken effect, and is safe to repeat' : 'was not sent';
+      const message = `The request to ${what} ${fate}. ${(cause as Error).message}`;
+      if (cause instanceof BackendUnavailableError) throw new BackendUnavailableError(message, { cause, ...call });
+      throw cause instanceof ShuttingDownError ? new ShuttingDownError(message) : cause;
+    }
   }
 
   /** Whether the server could grant `key` now. Its caller has a deadline of its own. */
@@ -129,9 +165,9 @@ export class ConnectedStrategy {
     void settled.then(() => this.releasesUnderWay.get(key) === settled && this.releasesUnderWay.delete(key));
   }
 
-  noteFailure(since = performance.now()): void {
-    if (this.outageSince === undefined) outageChannel.publish({ strategy: this.name });
-    this.outageSince = Math.min(since, this.outageSince ?? since);
+  noteFailure(): void {
+    if (!this.failing) outageChannel.publish({ strategy: this.name });
+    this.failing = true;
   }
 
   /** Takes requests again, after `close`. */

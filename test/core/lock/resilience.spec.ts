@@ -68,6 +68,21 @@ describe('when the machine has been suspended', () => {
   });
 });
 
+test('an uptime in whole seconds, as on macOS, turns no small step of the clock into a suspension', async () => {
+  const { locks, tickets } = await scriptedApp();
+  let asleep = 0;
+  jest.spyOn(os, 'uptime').mockImplementation(() => Math.floor((performance.now() + asleep) / 1000));
+  const acquired = watch(locks.acquire('key', { ttl: 1000 }));
+  for (let step = 0; step < 40; step++) {
+    tickets[0]!.grant();
+    await pass(170);
+    jest.setSystemTime(Date.now() + 30);
+    expect(acquired.value.held).toBe(true);
+  }
+  jest.setSystemTime(Date.now() + (asleep = 3000));
+  expect(acquired.value.held).toBe(false);
+});
+
 test("each event is published in its own caller's async context", async () => {
   const request = new AsyncLocalStorage<string>();
   const seen: string[] = [];

@@ -1,7 +1,6 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { expect, jest, test } from '@jest/globals';
-import { memory, type LockService } from 'nestjs-distributed/core';
-import { of } from 'rxjs';
+import { BackendUnavailableError, memory, type Lock, type LockService } from 'nestjs-distributed/core';
 import { block, gate, sleep, until } from '../../support/time.js';
 import { instance, outage } from './support.js';
 
@@ -23,6 +22,10 @@ async function runner(locks: LockService, options: object = {}) {
   return { call, finish: ended.open };
 }
 
+/** Has the server's `found` arrive only when `delivered` resolves. */
+const delayFound = (delivered: Promise<unknown>) => (real: (observer: any) => unknown, observer: any) =>
+  real({ ...observer, found: (stored: string) => void delivered.then(() => observer.found(stored)) });
+
 test('a crowd in one process shares its requests, and each caller gets a copy of its own', async () => {
   const { locks, sent } = await instance();
   const handler = jest.fn(() => sleep(5, { at: new Date(7), total: 1n }));
@@ -30,10 +33,10 @@ test('a crowd in one process shares its requests, and each caller gets a copy of
   expect(handler).toHaveBeenCalledTimes(1);
   expect(new Set(results).size).toBe(1000);
   expect(results).toEqual(times(1000, () => ({ at: new Date(7), total: 1n })));
-  expect(sent.splice(0)).toEqual(['readResult', 'exclusive', 'readResult', 'storeResult']);
+  expect(sent.splice(0)).toEqual(['resultOrLock', 'store']);
 
   await Promise.all(times(1000, () => locks.once('key', never, { keep, wait: 0 })));
-  expect(sent).toEqual(['readResult']);
+  expect(sent).toEqual(['resultOrLock']);
 });
 
 test('waiters in other processes are answered together: a slow one holds up nobody', async () => {
@@ -45,10 +48,10 @@ test('waiters in other processes are answered together: a slow one holds up nobo
   const quickCalls = Promise.all(times(100, () => quick.locks.once('key', never, { keep })));
   await untilWaiting(first.locks, 2);
   const answer = gate();
-  slow.around.readResult = (real) => answer.opened.then(real);
+  slow.around.resultOrLock = delayFound(answer.opened);
   finish('done');
   expect(await quickCalls).toEqual(times(100, () => 'done'));
-  expect(quick.sent.filter((step) => step !== 'readResult')).toEqual(['exclusive', 'shared']);
+  expect(quick.sent).toEqual(['resultOrLock', 'shared', 'resultOrLock']);
   answer.open();
   expect(await slowCall).toBe('done');
 });
@@ -115,34 +118,84 @@ test('a holder that has lost its lock stores nothing, and is told with its resul
 
 test('a result that the server turns down is given to no waiter', async () => {
   const { locks, around } = await instance();
-  around.storeResult = async () => (delete around.storeResult, false);
+  around.store = async () => (delete around.store, 'lost');
   const outcomes = await Promise.allSettled(
     ['stale', 'fresh'].map((value) => locks.once('key', () => value, { keep })),
   );
   expect(outcomes).toMatchObject([{ reason: { code: 'LOCK_LOST' } }, { value: 'fresh' }]);
 });
 
-test('a result that was stored between the first look and the grant is found under the lock', async () => {
-  const server = memory();
-  const [there, { locks, around }] = [await instance(server), await instance(server)];
-  around.readResult = async () => {
-    delete around.readResult;
-    await there.locks.once('key', () => 'theirs', { keep });
-  };
-  expect(await locks.once('key', never, { keep })).toBe('theirs');
+test('a caller that queues for the lock finds the result of the holder before it', async () => {
+  const server = { ...memory(), offers: ['once'] } as const;
+  const [there, { locks, sent }] = [await instance(server), await instance(server)];
+  const { finish } = await runner(there.locks);
+  const call = locks.once('key', never, { keep });
+  await untilWaiting(locks, 1);
+  finish('theirs');
+  expect([await call, sent]).toEqual(['theirs', ['resultOrLock', 'exclusive', 'read']]);
+});
+
+test('a grant that is lost before the handler begins is taken again, and not for ever', async () => {
+  const { locks, around } = await instance();
+  let losses = 2;
+  around.resultOrLock = (real, observer) =>
+    real(losses-- > 0 ? { ...observer, held: () => observer.lost() } : observer);
+  expect(await locks.once('key', () => 'done', { keep, wait: 0 })).toBe('done');
+  losses = Infinity;
+  await expect(locks.once('other', never, { keep, wait: 0 })).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
+});
+
+test('the runner stops holding before the step that stores its result and hands the key on', async () => {
+  const { locks, around } = await instance();
+  let lock!: Lock;
+  const seen: unknown[] = [];
+  around.store = (real, _ticket, _text, _ms, release) => (
+    seen.push(release),
+    Promise.resolve().then(() => (seen.push(lock.held), real()))
+  );
+  await locks.once('key', (given) => void (lock = given), { keep });
+  await locks.withLock('held', () => locks.once('held', (given) => void (lock = given), { keep }));
+  expect(seen).toEqual([true, false, false, true]);
 });
 
 test('a caller is not given an answer from before it came', async () => {
-  const { locks, around } = await instance();
+  const { locks, around, sent } = await instance();
   await locks.once('key', () => 'old', { keep });
-  const [read, delivered] = [gate(), gate()];
-  around.readResult = (real) => real().finally(() => (read.open(), delivered.opened));
+  const delivered = gate();
+  around.resultOrLock = delayFound(delivered.opened);
   const early = locks.once('key', never, { keep });
-  await read.opened;
+  await until(() => sent.length === 3);
   await locks.forget('key');
   const late = locks.once('key', () => 'new', { keep });
   delivered.open();
   expect([await early, await late]).toEqual(['old', 'new']);
+});
+
+test.each(['this process', 'another'])(
+  'a run that %s forgets stores nothing, and its waiters run again',
+  async (who) => {
+    const server = memory();
+    const [{ locks }, other] = [await instance(server), await instance(server)];
+    const { call, finish } = await runner(locks);
+    const waiter = locks.once('key', () => 'new price', { keep });
+    expect(await (who === 'another' ? other.locks : locks).forget('key')).toBe(false);
+    finish('old price');
+    expect([await call, await waiter, await other.locks.once('key', never, { keep })]).toEqual([
+      'old price',
+      'new price',
+      'new price',
+    ]);
+  },
+);
+
+test('a holder of the key can forget its result and store another', async () => {
+  const { locks } = await instance();
+  await locks.withLock('key', async () => {
+    await locks.once('key', () => 'old', { keep });
+    await locks.forget('key');
+    await locks.once('key', () => 'new', { keep });
+  });
+  expect(await locks.once('key', never, { keep })).toBe('new');
 });
 
 test('a stored result reaches the waiters even if the key stays taken, as when its runner dies before the release', async () => {
@@ -152,7 +205,8 @@ test('a stored result reaches the waiters even if the key stays taken, as when i
   const waiter = locks.once('key', never, { keep });
   await untilWaiting(locks, 1);
   const stored = gate();
-  there.around.storeResult = (real) => real().then(() => new Promise(() => stored.open()));
+  there.around.store = (real, ticket, text, ms) =>
+    real(ticket, text, ms, false).then(() => new Promise(() => stored.open()));
   finish('done');
   await stored.opened;
   expect(await waiter).toBe('done');
@@ -189,18 +243,19 @@ test('another fingerprint is refused, at the same time or later, and is stored o
   const expected = ['done', 'KEY_REUSED', 'KEY_REUSED', 'KEY_REUSED', 'done'];
   expect(await Promise.all(prints.map(call))).toEqual(expected);
   let stored = '';
-  around.readResult = async (real) => (stored = await real());
+  around.resultOrLock = (real, observer) =>
+    real({ ...observer, found: (text: string) => observer.found((stored = text)) });
   expect(await Promise.all(prints.map(call))).toEqual(expected);
   expect(JSON.parse(stored).fingerprint).toMatch(/^[0-9a-f]{64}$/);
 });
 
 test("a result that can't be stored counts as done, frees the key, and reaches only the first caller", async () => {
   const { locks } = await instance();
-  const stream = of(1);
-  const [first, second] = await Promise.all(times(2, () => locks.once('key', () => stream, { keep }).catch((e) => e)));
-  expect([first.code, first.result]).toEqual(['RESULT_NOT_STORED', stream]);
+  const url = new URL('redis://localhost');
+  const [first, second] = await Promise.all(times(2, () => locks.once('key', () => url, { keep }).catch((e) => e)));
+  expect([first.code, first.result]).toEqual(['RESULT_NOT_STORED', url]);
   expect([second.code, second.result]).toEqual(['RESULT_NOT_STORED', undefined]);
-  await expect(locks.once('key', never, { keep })).rejects.toThrow('an instance of Observable');
+  await expect(locks.once('key', never, { keep })).rejects.toThrow('URL');
   expect(await locks.tryAcquire('key')).not.toBeNull();
 });
 
@@ -234,22 +289,28 @@ test('a caller queues behind shared holders of the key, without asking again and
 
 test('in an outage no handler runs and nobody is told that the key is busy; a patient caller outlasts it', async () => {
   const { locks, around } = await instance();
-  around.readResult = outage;
+  const retries: (() => void)[] = [];
+  around.resultOrLock = (_real, observer) => {
+    retries.push(() => observer.lost());
+    observer.failed(new BackendUnavailableError('The server is down.'));
+    return { release: async () => {} };
+  };
   const patient = locks.once('key', () => 'done', { keep, wait: '20s' });
   for (const options of [{ wait: 0 }, { wait: 50 }, { wait: '1h', onOutage: 'throw' } as const]) {
     const call = locks.once('key', never, { keep, ...options });
     await expect(call).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE', keys: ['key'] });
   }
-  delete around.readResult;
+  delete around.resultOrLock;
+  retries[0]!();
   expect(await patient).toBe('done');
 });
 
 test('storing is repeated through a short outage, and a long one is reported with the result', async () => {
   const { locks, around } = await instance();
-  around.storeResult = () => (delete around.storeResult, outage());
+  around.store = () => (delete around.store, outage());
   expect(await locks.once('short', () => 1, { keep })).toBe(1);
   expect(await locks.once('short', never, { keep })).toBe(1);
-  around.storeResult = outage;
+  around.store = outage;
   await expect(locks.once('long', () => 2, { keep, ttl: 500 })).rejects.toMatchObject({ code: 'LOCK_LOST', result: 2 });
 });
 
@@ -285,7 +346,7 @@ test('a strategy without results refuses at once, and a named one serves', async
 test.each<[string, unknown, unknown]>([
   ['keep in', 'key', undefined],
   ['keep in', 'key', { keep: 0 }],
-  ['at most 24 days', 'key', { keep: Infinity }],
+  ['at most 400 days', 'key', { keep: Infinity }],
   ["Unknown option 'shared'", 'key', { keep, shared: true }],
   ['fingerprint in', 'key', { keep, fingerprint: {} }],
   ['must be a string', ['a', 'b'], { keep }],
