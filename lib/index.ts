@@ -2,6 +2,7 @@ export * from './core.js';
 export { DistributedModule } from './nest/distributed.module.js';
 export { DistributedHealthIndicator, type DistributedHealth } from './nest/health.indicator.js';
 export { LockInterceptor } from './nest/binding/lock.interceptor.js';
+export { Idempotent, type IdempotentOptions } from './nest/decorators/idempotent.decorator.js';
 export { Once } from './nest/decorators/once.decorator.js';
 export { OncePerTick, type OncePerTickOptions } from './nest/decorators/once-per-tick.decorator.js';
 export type { Tick } from './core/ticks/job.js';
