@@ -3,7 +3,7 @@ import { now } from '../shared/real-time.js';
 import type { BatchReply } from './batch.js';
 import { Connection, ConnectionFailure, SILENCE_TIMEOUT, silenceTimeout, type Driver } from './connection.js';
 import { toHex } from './encoding.js';
-import type { Endpoint, Settings } from './options.js';
+import type { Settings } from './options.js';
 import { functionPrefix } from './schema.js';
 
 /** With `listen`, a pooler that is silent for this long is bypassed: it may have queued us behind the holders' own queries. */
@@ -58,18 +58,23 @@ export class CommandConnection {
   /** One round trip. `stalled` hears of each failed attempt to replace a connection that has long been silent. */
   async send(batches: object[], failures: number, stalled: (failure: ConnectionFailure) => void) {
     const connection = this.#connection;
+    const { driver } = this;
     const { commands, direct } = this.settings;
     const mayBypass = direct !== undefined && !this.#bypassing;
     const sentAt = now();
+    const longSilent = (): boolean => now() >= sentAt + SILENCE_TIMEOUT;
     // Keys and results are a parameter, which the server doesn't log with an error. Tracers that record parameters call this.
     const work = Object.assign(Buffer.from(JSON.stringify(batches)), { toString: () => '(hidden)' });
     const values = [this.owner.process, this.#number, this.owner.listenerId, process.pid, this.#host, work];
     try {
       const reply = await connection.query(this.#call, mayBypass ? POOLER_TIMEOUT : silenceTimeout(failures), values, {
-        open: (attempt) =>
-          this.#open(mayBypass && (attempt % 2 === 0 || now() < sentAt + SILENCE_TIMEOUT) ? direct : commands),
+        // Once the silence is long, every other attempt goes to the pooler: the direct way may be the one that is broken.
+        open(attempt) {
+          const bypass = mayBypass && (attempt % 2 === 0 || !longSilent());
+          return new Connection(driver, bypass ? direct : commands);
+        },
         ready: (spare) => this.#use(spare),
-        failed: (failure) => void (now() >= sentAt + SILENCE_TIMEOUT && stalled(failure)),
+        failed: (failure) => void (longSilent() && stalled(failure)),
       });
       const [flushed, replies] = JSON.parse(`${reply}`) as [boolean, BatchReply[]];
       this.#throwIfStopped(replies.at(-1)!);
@@ -87,10 +92,6 @@ export class CommandConnection {
 
   get #bypassing(): boolean {
     return this.#connection.endpoint === this.settings.direct;
-  }
-
-  #open(endpoint: Endpoint): Connection {
-    return new Connection(this.driver, endpoint);
   }
 
   #use(connection: Connection): void {

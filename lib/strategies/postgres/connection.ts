@@ -3,7 +3,7 @@ import type { Socket } from 'node:net';
 import type { Client, ClientConfig, QueryArrayResult } from 'pg';
 import { BackendUnavailableError, InvalidOptionsError } from '../../core/errors.js';
 import { afterSilence, clearTimeout, setTimeout } from '../shared/real-time.js';
-import type { Endpoint } from './options.js';
+import type { Endpoint } from './url.js';
 
 /** How long a connection may be silent before it is replaced, in milliseconds. */
 export const SILENCE_TIMEOUT = 2000;

@@ -1,9 +1,7 @@
 import type { ConnectionOptions } from 'node:tls';
 import { InvalidOptionsError } from '../../core/errors.js';
 import { flag, integer, invalid, oneOf, optionsOf, text } from '../../core/option-checks.js';
-import { PostgresUrl } from './url.js';
-
-type Password = string | (() => string | Promise<string>);
+import { PostgresUrl, type Endpoint, type Password } from './url.js';
 
 /** The options of `postgres()`: an address, as a `url` or as `pg`'s connection options, and three of its own. */
 export interface PostgresOptions {
@@ -40,14 +38,6 @@ export interface PostgresOptions {
   options?: string | undefined;
   /** Makes the socket, as a cloud provider's connector does. */
   stream?: (() => unknown) | undefined;
-}
-
-/** Where one connection goes. `pg` forgets a password that is given beside a URL, so it is kept apart. */
-export interface Endpoint {
-  readonly config: Readonly<Record<string, unknown>>;
-  readonly password: Password | undefined;
-  /** The files that the URL names, by the TLS option that each stands for. Each new connection reads them. */
-  readonly tlsFiles?: readonly (readonly [option: string, path: string])[];
 }
 
 /** The options, checked and with their defaults. */

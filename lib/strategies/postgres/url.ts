@@ -2,7 +2,17 @@ import { unescape } from 'node:querystring';
 import type { ConnectionOptions } from 'node:tls';
 import { InvalidOptionsError } from '../../core/errors.js';
 import { text } from '../../core/option-checks.js';
-import type { Endpoint } from './options.js';
+
+/** A password, or a function that gives one for each new connection. */
+export type Password = string | (() => string | Promise<string>);
+
+/** Where one connection goes. `pg` forgets a password that is given beside a URL, so it is kept apart. */
+export interface Endpoint {
+  readonly config: Readonly<Record<string, unknown>>;
+  readonly password: Password | undefined;
+  /** The files that the URL names, by the TLS option that each stands for. Each new connection reads them. */
+  readonly tlsFiles?: readonly (readonly [option: string, path: string])[];
+}
 
 /** The URL's parameters that name a file, by the TLS option that each stands for. */
 const TLS_FILES = { ca: 'sslrootcert', cert: 'sslcert', key: 'sslkey' };
@@ -61,7 +71,7 @@ export class PostgresUrl {
   }
 
   /** Where the two agree on TLS, the URL's parameters move into the option `ssl`, which `pg` would otherwise drop. */
-  endpoint(config: Record<string, unknown>, givenPassword: Endpoint['password']): Endpoint {
+  endpoint(config: Record<string, unknown>, givenPassword: Password | undefined): Endpoint {
     const password = this.#password ? undefined : givenPassword;
     const { ssl } = config;
     if (this.#tlsMode === undefined || !ssl || ssl === true || !this.#agreesWith(ssl))
