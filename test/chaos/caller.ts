@@ -14,6 +14,8 @@ export type Handler = (lock: Lock) => Promise<unknown>;
 export interface Surroundings {
   /** The application's name in the history. */
   readonly name: string;
+  /** When it began to start. */
+  readonly startedAt: number;
   readonly record: Recorder;
   /** The true time. */
   moment(): number;
@@ -52,8 +54,8 @@ export class Caller {
     length?: number,
   ) {
     const { shared, ttl, holdAtLeast: keep, maxHold } = order.options;
-    const { keys, patient, startedBy } = order;
-    const open = this.#ask({ lane, keys, shared, ttl, keep, maxHold, patient, startedBy });
+    const { keys, patient, startedBy, due, asked } = order;
+    const open = this.#ask({ lane, keys, shared, ttl, keep, maxHold, patient, startedBy, due }, asked);
     const work = take((lock) => this.#hold(open, order, lock, random, length), open.call);
     return (await this.#settle(open, lane, work, 'skipped')) === 'ok' ? open.entered : undefined;
   }

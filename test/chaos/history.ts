@@ -28,6 +28,8 @@ export interface Question {
   patient?: boolean;
   /** The call whose handler started it without awaiting it. */
   startedBy?: number;
+  /** For a run of the scheduled job: its tick, in Unix milliseconds. */
+  due?: number;
 }
 
 /** A handler began, or a lease. It was asked for at `asked`, and its keys stay taken for `keep` ms whatever becomes of it. */
@@ -50,6 +52,8 @@ export type Happening =
   | { type: 'kept'; call: number; until: number }
   /** What a holder was told at some moment after `at`. One that only listens to its signal has no `held`. */
   | { type: 'read'; call: number; held?: boolean; aborted: boolean }
+  /** A run of the job has lost its lock, which it keeps beyond its own end. */
+  | { type: 'lost'; call: number }
   /** `outcome` is `ok`, or why not. `left` is from before the handler returned. A `result` of `once` names the call that ran. */
   | { type: 'settle'; call: number; lane: string; outcome: string; left?: number; result?: string }
   /** Ids in the order of their issue, as runs of consecutive numbers. */
@@ -73,6 +77,8 @@ export type Happening =
   | { type: 'heal'; fault: number }
   /** A round's faults have all healed. `judged` follows once work has resumed, or has had its time. */
   | { type: 'calm' | 'judged' }
+  /** The job has had its time to complete the ticks up to this one. */
+  | { type: 'owed'; due: number }
   | { type: 'crash' | 'leftover'; message: string };
 
 /** `by` is `runner`, or a worker's name and the count of its application's starts, such as `w2.5`. */

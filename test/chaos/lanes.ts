@@ -5,6 +5,10 @@ import type { Random } from './random.js';
 export const LEASE = 1000;
 /** How long after the end of an outage a worker may still refuse calls: its pause between two attempts to connect. */
 export const RECOVERY = 2000;
+/** The time between two ticks, and between two keys that are handed over, in milliseconds. */
+export const BEAT = 400;
+/** The key of the job that runs once for each tick. */
+export const JOB = 'billing';
 
 /** Four slots for three workers, so that slots change hands. */
 export const SNOWFLAKE = { lease: LEASE, bits: { timestamp: 41, datacenter: 0, worker: 2, sequence: 12 } };
@@ -18,6 +22,9 @@ export interface Order {
   /** See `Question`. */
   readonly patient?: boolean;
   readonly startedBy?: number;
+  readonly due?: number;
+  /** For a lock that the package asked for by itself: a moment before it did. */
+  readonly asked?: number;
 }
 
 /** The lanes in which workers contend. Each worker has one caller in each, and a lane says what that caller asks for next. */
@@ -43,12 +50,13 @@ export const EVERY_KIND: Lane[] = ['exclusive', 'several', 'shared', 'limit', 'h
 /**
  * The lanes that every set-up has, as far as its strategy offers them.
  * - `free`: a key that nobody else wants.
- * - `tick`: a scheduled job, which all workers try at the same moment.
+ * - `tick`: a key that all workers try once at the same moment, with `holdAtLeast`.
+ * - `billing`: a job that runs once for each tick, and makes up for all that it has missed.
  * - `handOver`: a new key that all workers queue for, with so long a ttl that only a wake-up hands it on in time.
  * - `once`: a result that is kept for a moment, and now and then forgotten.
  * - `lease`: leases and locks on one key.
  */
-export const SIDE_LANES = ['free', 'tick', 'handOver', 'once', 'lease'] as const;
+export const SIDE_LANES = ['free', 'tick', 'billing', 'handOver', 'once', 'lease'] as const;
 /** Those of a set-up's further instances. `common` is one key that each tries five times a second, as a cron job does. */
 export const COMPANION_LANES = ['free', 'common'] as const;
 export type SideLane = (typeof SIDE_LANES | typeof COMPANION_LANES)[number];
@@ -56,4 +64,4 @@ export type SideLane = (typeof SIDE_LANES | typeof COMPANION_LANES)[number];
 /** The keys of the contended lanes, for faults that aim at the server which has one. */
 export const KEYS = ['one', 'left', 'right', 'book', 'pool', 'job', 'other', 'another'];
 /** The keys that an operator revokes. */
-export const REVOCABLE = ['one', 'left', 'book', 'pool', 'job', 'seat', 'answer'];
+export const REVOCABLE = ['one', 'left', 'book', 'pool', 'job', 'seat', 'answer', JOB];

@@ -90,12 +90,20 @@ export async function run(setUp: SetUp, options: RunOptions) {
     }
   }
 
+  /** Gives the job the time to make up for every tick until now. */
+  async function awaitTicks() {
+    const due = Date.now();
+    const caughtUp = Promise.any(workers.map(({ child }) => child.call('untilCompleted', due)));
+    await patiently('the job to catch up', caughtUp).finally(() => record(moment(), { type: 'owed', due }));
+  }
+
   /** Finishes the upgrade, and then rolls every worker back onto what the new version has written. */
   async function upgradeAndRollBack() {
     for (const version of ['current', 'released']) {
       const behind = [...workers.keys()].filter((index) => workers[index]!.version !== version);
       await Promise.all(behind.map((worker) => strike({ fault: CHANGE_VERSION, worker, after: 0, ms: 0 })));
       await awaitWork();
+      if (version === 'current') await awaitTicks();
     }
   }
 
@@ -133,6 +141,7 @@ export async function run(setUp: SetUp, options: RunOptions) {
       if (done()) break;
     }
     if (fleet === 'mixed') await upgradeAndRollBack();
+    else if (!options.until) await awaitTicks();
     if (!options.until) await windDown();
   } catch (error) {
     record(moment(), { type: 'crash', message: `The run could not go on. ${(error as Error).stack}` });

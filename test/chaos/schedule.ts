@@ -1,6 +1,7 @@
 import type { Fault } from './fault.js';
 import { LEASE, RECOVERY } from './lanes.js';
 import { Random } from './random.js';
+import { STOP_WITH_ALL } from './worker-faults.js';
 
 /** One fault of a round. It aims at the servers unless it has a `worker`, and begins `after` ms from its target's turn. */
 export interface Blow {
@@ -23,9 +24,6 @@ export interface Repertoire {
   readonly everyday: readonly Fault<any>[];
   readonly everydayOnServers: readonly Fault[];
 }
-
-/** Every so many rounds, one has only everyday faults. */
-const CYCLE = 7;
 
 /** Rounds with `count` faults in all. No two faults have the same target at the same time. */
 export function schedule(seed: string, count: number, workers: number, repertoire: Repertoire) {
@@ -60,11 +58,12 @@ export function schedule(seed: string, count: number, workers: number, repertoir
     return [...ofServers, ...ofWorkers];
   }
 
+  const fullStop = (): Blow[] => everyone.map((worker) => ({ fault: STOP_WITH_ALL, worker, after: 0, ms: 2 * LEASE }));
+  const harsh = [() => harshRound(false), () => harshRound(true)];
+  const cycle = [...harsh, everydayRound, ...harsh, fullStop, ...harsh];
   const rounds: Blow[][] = [];
   for (let left = count; left > 0; left -= rounds.at(-1)!.length) {
-    const place = rounds.length % CYCLE;
-    const round = place === 2 ? everydayRound() : harshRound(place % 2 === 1);
-    rounds.push(round.slice(0, left));
+    rounds.push(cycle[rounds.length % cycle.length]!().slice(0, left));
   }
   return rounds;
 }

@@ -36,6 +36,8 @@ export function table(results: Result[]) {
     sum('Leases taken', ({ leases }) => leases),
     sum('Results replayed', ({ replays }) => replays),
     sum('Calls that nobody awaited', ({ unawaited }) => unawaited),
+    sum('Ticks completed', ({ ticks }) => ticks),
+    sum('Ticks begun again', ({ repeats }) => repeats),
     sum('Calls with no excuse to fail', ({ judged }) => judged),
     sum('Ids issued', ({ ids }) => ids),
     recovery('Back at work, median', 0.5),
@@ -45,5 +47,6 @@ export function table(results: Result[]) {
     waived('Overlaps under those', 'exclusion'),
     waived('Token restarts under those', 'tokens'),
     waived('Id repeats under those', 'ids'),
+    waived('Ticks skipped or repeated under those', 'jobs'),
   ]);
 }

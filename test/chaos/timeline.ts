@@ -24,6 +24,7 @@ export function timeline({ rule, message, at, calls = [] }: Violation, history: 
     if (event.type === 'stall') return lastStalls.get(event.by) === event && 'was last stalled by the machine';
     if (!('call' in event) || !calls.includes(`${event.by}#${event.call}`)) return undefined;
     if (event.type === 'ask') return `#${event.call} asks for ${event.keys.join(' and ')}, in the lane ${event.lane}`;
+    if (event.type === 'lost') return `#${event.call} has lost its lock`;
     if (event.type === 'kept') return `#${event.call} is kept until ${((event.until - at) / 1000).toFixed(3)}`;
     if (event.type === 'enter') return `#${event.call} enters, ${event.kind}, with ${JSON.stringify(event.tokens)}`;
     if (event.type === 'settle')

@@ -81,6 +81,18 @@ export const WORKER_FAULTS: Fault<Worker>[] = [
   },
 ];
 
+/** It strikes every worker at the same moment, so that no instance runs for a while. */
+export const STOP_WITH_ALL: Fault<Worker> = {
+  name: 'stop, as all the others do',
+  family: 'process',
+  async inject(ms, random, worker) {
+    if (random.chance(0.5)) await worker.child.call('close');
+    await worker.kill();
+    await sleep(ms);
+    await worker.boot();
+  },
+};
+
 /** One step of a rolling deploy, forwards or back. */
 export const CHANGE_VERSION: Fault<Worker> = {
   name: 'upgrade or roll back',

@@ -1,10 +1,7 @@
-import type { LockService, SnowflakeService, Strategy } from 'nestjs-distributed';
-import { Caller, type Handler, type Surroundings } from './caller.js';
-import { LANES, LEASE, type Lane, type Order, type SideLane } from './lanes.js';
+import type { Lock, LockService, SnowflakeService, Strategy } from 'nestjs-distributed';
+import { Caller, CANCELLED, type Handler, type Surroundings } from './caller.js';
+import { BEAT, JOB, LANES, LEASE, type Lane, type Order, type SideLane } from './lanes.js';
 import { Random } from './random.js';
-
-/** The time between two ticks, and between two keys that are handed over, in milliseconds. */
-const BEAT = 400;
 
 export interface Application {
   readonly locks: LockService;
@@ -14,6 +11,8 @@ export interface Application {
   readonly released?: boolean;
   /** Some instances run the release, whose `forget` doesn't reach a run that is under way. */
   readonly mixed?: boolean;
+  /** Has the job `JOB` call `run` for each tick, until the function that it returns is called. */
+  schedule?(run: (due: number, lock: Lock) => Promise<void>): () => void;
   /** Runs `listener` at once, as an event bus does. */
   emit?(listener: () => void): void;
   /** Calls `handler` from a method with `@WithLock`, where there is Nest. */
@@ -42,6 +41,11 @@ export class Workload {
   #lanes: readonly Lane[] = [];
   #lastTick = -1;
   #stopping = false;
+  #stopJob: (() => void) | undefined;
+  /** When the job's last run here ended. It asks for its lock again after that. */
+  #lastRunAt: number;
+  /** The latest tick that this application has completed. */
+  completedTick = -Infinity;
 
   constructor(
     private readonly app: Application,
@@ -50,6 +54,7 @@ export class Workload {
   ) {
     this.caller = new Caller(app.locks, here);
     this.#random = new Random(seed);
+    this.#lastRunAt = here.startedAt;
   }
 
   start(lanes: readonly Lane[], sideLanes: readonly SideLane[]) {
@@ -73,6 +78,7 @@ export class Workload {
           this.#withLock('common', { keys: ['common'], options: { onBusy: 'skip' } }, 5),
         ),
       tick: () => this.#onEachBeat(0, (beat) => this.#tick(beat)),
+      billing: () => (this.#stopJob = this.app.schedule?.((due, lock) => this.#runTick(due, lock))),
       handOver: () => this.#onEachBeat(BEAT / 2, (beat) => this.#queueUp(beat)),
       once: () => {
         // Two callers, which share a request when they meet.
@@ -101,6 +107,8 @@ export class Workload {
   /** Resolves when every call has settled. */
   async stop() {
     this.#stopping = true;
+    this.#stopJob?.();
+    this.#stopJob = undefined;
     while (this.#running.size > 0) await Promise.all(this.#running);
   }
 
@@ -194,6 +202,24 @@ export class Workload {
     this.#lastTick = beat;
     const options = { onBusy: 'skip', holdAtLeast: BEAT, ttl: 2 * LEASE } as const;
     await this.#withLock('tick', { keys: [`tick:${beat}`], options }, 5);
+  }
+
+  /** One run of the job. Now and then it throws. */
+  async #runTick(due: number, lock: Lock) {
+    const { record, moment } = this.here;
+    const throws = this.#random.chance(0.04);
+    const take = async (handler: Handler, call: number) => {
+      lock.signal.addEventListener('abort', () => record(moment(), { type: 'lost', call }));
+      await handler(lock);
+      lock.assertHeld();
+      if (throws) throw CANCELLED;
+    };
+    const order = { keys: [JOB], options: {}, due, asked: this.#lastRunAt };
+    const run = this.caller.lock('billing', order, this.#random, take);
+    this.track(run);
+    if ((await run) !== undefined) this.completedTick = Math.max(this.completedTick, due);
+    this.#lastRunAt = moment();
+    if (throws) throw new Error('The run fails.');
   }
 
   #queueUp(beat: number) {

@@ -43,7 +43,7 @@ export class ModelBackend implements Backend {
 
   inspect = (key: string) => this.call((server) => server.inspect(key));
   ping = () => this.call(() => {});
-  updateSlot = (slot: number, change: RecordChange) => this.#update(this.route.server.slots, slot, change);
+  updateSlot = (slot: number, change: RecordChange) => this.#update(this.route.server.slots, slot, change, 'slotTime');
 
   readonly results: Results = {
     request: (request, observer) =>
@@ -61,7 +61,7 @@ export class ModelBackend implements Backend {
   };
 
   readonly ticks: TickRecords = {
-    update: (key, change) => this.#update(this.route.server.ticks, key, change),
+    update: (key, change) => this.#update(this.route.server.ticks, key, change, 'time'),
     list: () => this.call((server) => new Map(server.ticks)),
   };
 
@@ -94,9 +94,9 @@ export class ModelBackend implements Backend {
   }
 
   /** Reads a record, and writes the new one if the stored one is still the same. */
-  async #update<Key>(records: Map<Key, string>, key: Key, change: RecordChange) {
+  async #update<Key>(records: Map<Key, string>, key: Key, change: RecordChange, clock: 'time' | 'slotTime') {
     for (;;) {
-      const [stored, now] = await this.call((server) => [records.get(key), server.time] as const);
+      const [stored, now] = await this.call((server) => [records.get(key), server[clock]] as const);
       const record = change(stored, now);
       if (record === undefined || (await this.call(() => records.get(key) === stored && records.set(key, record))))
         return;

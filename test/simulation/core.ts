@@ -10,7 +10,10 @@ import { SimulatedProcess, type Timer } from './process.js';
 /** The code under test. */
 export type Core = typeof import('../../lib/core.js') &
   typeof import('../../lib/core/leader.js') &
-  typeof import('../../lib/core/lock/call-chain.js');
+  typeof import('../../lib/core/lock/call-chain.js') &
+  typeof import('../../lib/core/ticks/job.js') &
+  typeof import('../../lib/core/ticks/schedule.js');
+const ENTRIES = ['core', 'core/leader', 'core/lock/call-chain', 'core/ticks/job', 'core/ticks/schedule'];
 
 /** The modules that keep state of their own, and so are loaded anew for each process. */
 const STATEFUL = ['lib/core/server/suspension.ts', 'lib/core/lock/pacing.ts'];
@@ -47,6 +50,8 @@ const BUILT_INS: Record<string, unknown> = {
       }
     },
   },
+  // Real channels would keep the subscribers of killed processes for good.
+  'node:diagnostics_channel': { channel: () => ({ hasSubscribers: false, publish() {}, subscribe() {}, unsubscribe() {} }) },
   // Linux gives the uptime in hundredths of a second.
   'node:os': {
     ...nodeRequire('node:os'),
@@ -85,9 +90,7 @@ export async function loadCore(patch?: Patch): Promise<Core> {
     const forward = (key: string) => [key, (...args: unknown[]) => (own()[key] as Function)(...args)];
     perProcess.set(name, Object.fromEntries(Object.keys(load()).map(forward)));
   }
-  const entry = ['core', 'core/leader', 'core/lock/call-chain']
-    .map((path) => `export * from './lib/${path}.ts';`)
-    .join('');
+  const entry = ENTRIES.map((path) => `export * from './lib/${path}.ts';`).join('');
   return (await compile(entry, [...perProcess.keys()]))() as Core;
 }
 

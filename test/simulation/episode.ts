@@ -44,7 +44,7 @@ export async function play(core: Core, plan: Plan) {
     for (const { number, fault, at, ms } of plan.steps.filter((step) => step.target === target)) {
       const { name, waives = [], excuses = EXCUSES } = fault;
       await world.until(start + at);
-      record({ type: 'fault', fault: number, name, target, waives, excuses });
+      record({ type: 'fault', fault: number, name, target: machine?.name ?? 'servers', waives, excuses });
       await patiently(`"${name}" to end`, fault.inject(ms, new Random(`${plan.seed}/${number}`), aim));
       record({ type: 'heal', fault: number });
       await world.sleep(50);
@@ -58,12 +58,18 @@ export async function play(core: Core, plan: Plan) {
     );
     const start = world.now;
     await Promise.all([...MACHINES, 'servers'].map((target) => strikeInTurn(target, start)));
+    await strikeInTurn('everyone', start);
 
     const calmAt = world.now;
     record({ type: 'calm' });
     await reaches(() => machines.every(({ workload }) => workload.hasWorked(calmAt + 1)), PATIENCE);
     await world.sleep(1);
     record({ type: 'judged' });
+    if (plan.sideLanes.includes('billing')) {
+      const due = server.time;
+      await reaches(() => machines.some(({ workload }) => workload.completedTick >= due), PATIENCE);
+      record({ type: 'owed', due });
+    }
 
     await patiently(
       'the last calls to settle',

@@ -112,6 +112,17 @@ export const HARSH_FAULTS: SimulatedFault[] = [
   },
 ];
 
+/** No instance runs for a while. Each is killed, or shuts down. */
+export const STOP_ALL: SimulatedFault = {
+  name: 'stop every instance',
+  family: 'process',
+  async inject(ms, random, { world, cutOff }) {
+    await Promise.all(cutOff.map((machine) => (random.chance(0.5) ? machine.process.kill() : machine.close())));
+    await world.sleep(ms);
+    await Promise.all(cutOff.map((machine) => machine.boot()));
+  },
+};
+
 export const SERVER_FAULTS: SimulatedFault[] = [
   ...OUTAGES.map((fault) => ({ ...fault, family: 'server' as const })),
   {

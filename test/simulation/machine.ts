@@ -1,10 +1,11 @@
 import type { Distributed, Strategy } from 'nestjs-distributed/core';
+import type { Locker } from '../../lib/core/lock/locker.js';
 import type { Surroundings } from '../chaos/caller.js';
 import type { Event } from '../chaos/history.js';
-import { LEASE, SNOWFLAKE, type Lane, type SideLane } from '../chaos/lanes.js';
+import { BEAT, JOB, LEASE, SNOWFLAKE, type Lane, type SideLane } from '../chaos/lanes.js';
 import { observed } from '../chaos/observed.js';
 import { Random } from '../chaos/random.js';
-import { supervised, Workload } from '../chaos/workload.js';
+import { supervised, Workload, type Application } from '../chaos/workload.js';
 import { ModelBackend } from './backend.js';
 import type { Core } from './core.js';
 import { Leader } from './leader.js';
@@ -61,6 +62,7 @@ export class Machine {
     process.clockOffset = clockOffset;
     const here: Surroundings = {
       name,
+      startedAt: world.now,
       record: (at, happening) => void history.push({ at, by: name, ...happening }),
       moment: () => process.moment(),
       sleep: process.sleep,
@@ -101,7 +103,15 @@ export class Machine {
     const logger = { log() {}, warn: log, error: log };
     this.#app = await supervised(() => core.createDistributed({ ...options, logger }), here.sleep);
     const { locks, ids } = this.#app;
-    this.workload = new Workload({ locks, ids, strategy, emit: core.asEvent }, here, `${seed}/${here.name}`);
+    const { locker } = locks as unknown as { locker: Locker };
+    const schedule: Application['schedule'] = (run) => {
+      const beats = core.every(BEAT);
+      const definition = { key: JOB, settings: locker.settings({}), catchUp: 'all', schedule: () => beats } as const;
+      const job = new core.Job(locker, { ...definition, run: ({ due }, held) => run(due.getTime(), held) }, logger);
+      job.wake();
+      return () => job.stop();
+    };
+    this.workload = new Workload({ locks, ids, strategy, schedule, emit: core.asEvent }, here, `${seed}/${here.name}`);
     this.workload.start(lanes, sideLanes);
     if (!leaders) return;
     this.#leader = new Leader(core, locks, this.workload.caller, new Random(`${seed}/${here.name}/leader`));

@@ -58,7 +58,7 @@ async function simulate() {
   const add = (title: string, amount: number) => totals.set(title, (totals.get(title) ?? 0) + amount);
   const progress = setInterval(() => console.error(`${totals.get('**Faults**')}/${faults}`), 10_000).unref();
   for (const each of plans()) {
-    const { history, duration, locks, losses, leases, replays, unawaited, judged, ids, violations } = await play(
+    const { history, duration, locks, losses, leases, replays, unawaited, ticks, repeats, judged, ids, violations } = await play(
       core,
       each,
     );
@@ -72,6 +72,8 @@ async function simulate() {
     add('Leases taken', leases);
     add('Results replayed', replays);
     add('Calls that nobody awaited', unawaited);
+    add('Ticks completed', ticks);
+    add('Ticks begun again', repeats);
     add('Calls with no excuse to fail', judged);
     add('Ids issued', ids);
     add('**Violations**', violations.length);

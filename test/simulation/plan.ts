@@ -1,6 +1,6 @@
 import { EVERY_KIND, LEASE, SIDE_LANES } from '../chaos/lanes.js';
 import { Random } from '../chaos/random.js';
-import { EVERYDAY_FAULTS, HARSH_FAULTS, SERVER_FAULTS, SUSPEND, type SimulatedFault } from './faults.js';
+import { EVERYDAY_FAULTS, HARSH_FAULTS, SERVER_FAULTS, STOP_ALL, SUSPEND, type SimulatedFault } from './faults.js';
 import type { Setting } from './machine.js';
 
 export const MACHINES = ['w1', 'w2', 'w3'];
@@ -11,7 +11,7 @@ export interface Step {
   /** It keeps this, and with it its choices, when other steps are left out. */
   readonly number: number;
   readonly fault: SimulatedFault;
-  /** A machine's name, or `servers`. */
+  /** A machine's name, `servers`, or `everyone` for a fault that comes after all the others. */
   readonly target: string;
   readonly at: number;
   readonly ms: number;
@@ -48,6 +48,10 @@ export function plan(seed: string, faults: number): Plan {
     );
     return { number: index + 1, fault, target, at, ms };
   });
+  if (harsh && random.chance(0.5)) {
+    const at = Math.max(...freeAt.values());
+    steps[faults - 1] = { number: faults, fault: STOP_ALL, target: 'everyone', at, ms: random.integer(10, 5 * LEASE) };
+  }
   const lanes = some(EVERY_KIND, 0, 1);
   return {
     seed,

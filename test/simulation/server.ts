@@ -51,7 +51,11 @@ export class ModelServer {
   constructor(private readonly world: World) {}
 
   get time() {
-    return EPOCH + this.world.now + this.clockOffset;
+    return EPOCH + this.world.now;
+  }
+
+  get slotTime() {
+    return this.time + this.clockOffset;
   }
 
   /** Joins the queue the first time. After that it renews the place or the grant. */

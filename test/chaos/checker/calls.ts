@@ -13,6 +13,8 @@ export interface Call {
   readonly keys: string[];
   readonly asked: number;
   entered?: number;
+  /** The fencing token of its first key. */
+  token?: number;
   left?: number;
   /** Without an outcome, the last that was heard of its application. */
   ended: number;
@@ -30,24 +32,24 @@ export class Calls {
   readonly excuses: Excuses;
   readonly #byName = new Map<string, Call>();
   readonly #byKey = new Map<string, Call[]>();
+  readonly #lastHeard = new Map<string, number>();
   readonly #operations = { revoke: [] as Call[], forget: [] as Call[] };
 
   constructor(history: Event[], lease: number, recovery: number) {
     this.excuses = new Excuses(history, recovery);
-    const lastHeard = new Map<string, number>();
     for (const event of history) {
-      lastHeard.set(event.by, event.at);
+      this.#lastHeard.set(event.by, event.at);
       if (event.type === 'ask') this.#add(event);
       if (event.type !== 'enter' && event.type !== 'settle') continue;
       const call = this.#byName.get(`${event.by}#${event.call}`);
       if (!call) continue;
-      if (event.type === 'enter') call.entered = event.at;
+      if (event.type === 'enter') Object.assign(call, { entered: event.at, token: event.tokens[call.keys[0]!] });
       else Object.assign(call, { ended: event.at, outcome: event.outcome, left: event.left, result: event.result });
     }
 
     for (const call of this.all) {
       const { ttl = 0, keep = 0 } = call.question;
-      if (call.outcome === undefined) call.ended = lastHeard.get(call.by)!;
+      if (call.outcome === undefined) call.ended = this.lastHeardOf(call.by);
       const releasedAt = call.ended + RELEASE_IN_FLIGHT;
       const spell = this.excuses.last(call, 'delays', call.asked, releasedAt);
       call.hindered = call.outcome === undefined || spell !== undefined;
@@ -60,6 +62,10 @@ export class Calls {
 
   named(name: string) {
     return this.#byName.get(name);
+  }
+
+  lastHeardOf(application: string) {
+    return this.#lastHeard.get(application)!;
   }
 
   /** The other calls that may have had, or waited for, one of this call's keys while it lasted. */

@@ -9,6 +9,7 @@ import {
   type Question,
   type Waiver,
 } from '../history.js';
+import { BEAT } from '../lanes.js';
 import { timeline } from '../timeline.js';
 import { check } from './check.js';
 
@@ -364,6 +365,30 @@ describe('calls that nobody awaits', () => {
       fault(1, 50),
       refused('a', 10, 20, 'LOCK_TIMEOUT', { patient: true }),
     ],
+  });
+});
+
+describe('jobs', () => {
+  const run = (by: string, at: number, tick: number, outcome = 'ok') => [
+    ask(by, at - 1, { due: tick * BEAT }),
+    enter(by, at),
+    settle(by, at + 5, outcome),
+  ];
+  const livesOn = event(500, 'a', { type: 'log', message: '' });
+  const owed = (tick: number) => event(600, 'runner', { type: 'owed', due: tick * BEAT });
+
+  cases({
+    'ticks follow each other': [[], run('a', 10, 1), run('b', 20, 2), owed(2)],
+    'none is skipped': [['jobs'], run('a', 10, 1), run('b', 20, 3)],
+    'nor one whose run threw': [['jobs'], run('a', 10, 1, 'cancelled'), run('b', 20, 2)],
+    'nor the last': [['jobs'], run('a', 10, 1), owed(2)],
+    'none comes after a later one': [['jobs'], run('a', 10, 2), run('b', 20, 1)],
+    'two runs may not overlap': [['exclusion'], run('a', 10, 1), run('b', 12, 2)],
+    'a completed tick is not repeated': [['jobs'], run('a', 10, 1), livesOn, run('b', 20, 1)],
+    'unless its runner died': [[], run('a', 10, 1), run('b', 20, 1)],
+    'or lost its lock': [[], run('a', 10, 1), event(400, 'a', { type: 'lost', call: 1 }), run('b', 20, 1)],
+    'one that threw is': [[], run('a', 10, 1, 'cancelled'), livesOn, run('b', 20, 1)],
+    'a record that the server lost is counted apart': [['(jobs)'], run('a', 10, 1), fault(16, 18, 'exclusion'), run('b', 20, 3)],
   });
 });
 

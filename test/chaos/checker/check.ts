@@ -4,6 +4,7 @@ import { checkExclusion } from './exclusion.js';
 import type { Violation } from './findings.js';
 import { holdsOf, Waivers } from './holds.js';
 import { checkIds } from './ids.js';
+import { checkJobs } from './jobs.js';
 import { checkLosses } from './losses.js';
 import { checkProgress } from './progress.js';
 import { checkRefusals } from './refusals.js';
@@ -32,6 +33,7 @@ export function check(history: Event[]) {
     ...checkLosses(holds),
     ...checkRevocations(holds, calls, waivers),
     ...checkResults(calls, waivers),
+    ...checkJobs(history, calls, waivers),
     ...checkUnawaited(calls),
     ...checkRefusals(calls),
     ...checkTokens(holds, waivers),
@@ -40,6 +42,7 @@ export function check(history: Event[]) {
     ...checkEndings(history),
   ].sort((a, b) => a.at - b.at);
 
+  const runs = calls.all.filter(({ question }) => question.due !== undefined);
   let ids = 0;
   for (const event of history) if (event.type === 'ids') for (const [, count] of event.runs) ids += count;
   return {
@@ -53,6 +56,8 @@ export function check(history: Event[]) {
     replays: calls.all.filter(({ outcome }) => outcome === 'replayed').length,
     leases: calls.all.filter(({ lane, entered }) => lane === 'lease' && entered !== undefined).length,
     unawaited: calls.all.filter(({ question, outcome }) => question.patient && outcome === 'ok').length,
+    ticks: new Set(runs.flatMap(({ question, outcome }) => (outcome === 'ok' ? [question.due] : []))).size,
+    repeats: runs.length - new Set(runs.map(({ question }) => question.due)).size,
     recoveries: progress.recoveries,
   };
 }

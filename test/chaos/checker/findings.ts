@@ -5,6 +5,7 @@ export type Rule =
   | 'tokens'
   | 'ids'
   | 'results'
+  | 'jobs'
   | 'unawaited calls'
   // Never a false refusal, and no harm to a bystander:
   | 'free keys'

@@ -83,6 +83,11 @@ export class Waivers {
     return this.#spells[waiver];
   }
 
+  /** Whether a server may have lost what it stored at some time between these two. */
+  mayHaveLostData(since: number, until: number) {
+    return this.of('exclusion').some(({ from, to }) => from <= until && to >= since);
+  }
+
   /** Whether a server may have forgotten this grant, and its holder may still be unaware: for its lease, and no longer. */
   mayBeForgotten(hold: Hold, at: number) {
     return this.of(hold.confirmed ? 'confirmed' : 'exclusion').some(

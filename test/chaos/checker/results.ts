@@ -8,8 +8,6 @@ import { atLeast, type Waivers } from './holds.js';
  */
 export function* checkResults(calls: Calls, waivers: Waivers): Iterable<Violation> {
   const given = new Set<Call>();
-  const dataMayBeLost = (since: number, until: number) =>
-    waivers.of('exclusion').some(({ from, to }) => from <= until && to >= since);
   for (const { name, keys, result, asked, ended } of calls.all) {
     if (result === undefined) continue;
     const runner = calls.named(result);
@@ -26,7 +24,7 @@ export function* checkResults(calls: Calls, waivers: Waivers): Iterable<Violatio
       rule: 'results',
       at: ended,
       calls: [runner.name, forget.name, name],
-      waived: dataMayBeLost(runner.asked, ended),
+      waived: waivers.mayHaveLostData(runner.asked, ended),
       message: `${name} got the result of ${runner.name} after ${forget.name} had forgotten it.`,
     };
   }
@@ -43,7 +41,7 @@ export function* checkResults(calls: Calls, waivers: Waivers): Iterable<Violatio
       rule: 'results',
       at,
       calls: [earlier.name, runner.name],
-      waived: dataMayBeLost(earlier.asked, runner.ended),
+      waived: waivers.mayHaveLostData(earlier.asked, runner.ended),
       message: `The key "${key}" got the result of ${runner.name} while that of ${earlier.name} was to be kept.`,
     };
   }
