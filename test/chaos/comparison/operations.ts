@@ -3,6 +3,8 @@ import { sleep, until } from '../../support/time.js';
 import type { Random } from '../random.js';
 import { KEYS, PROCESSES, TTL, type Request, type Side } from './side.js';
 
+const SECRET = 'a'.repeat(64);
+
 /** One step of a sequence. What it resolves to must be the same on both sides. */
 export interface Operation {
   readonly name: string;
@@ -63,6 +65,13 @@ export function nextOperation(random: Random, { requests }: Side, { offers, fair
     return read;
   });
 
+  if (offers.includes('ticks')) {
+    add(1, "change a job's record, and list them all", async ({ backends }) => {
+      const { ticks } = backends[process]!;
+      await ticks!.update(key, (stored) => `${stored ?? ''}${process}`);
+      return [...(await ticks!.list())].sort();
+    });
+  }
   if (offers.includes('holdAtLeast')) {
     addForOne(1, owners, 'keep briefly, release and sit out', async (request) => {
       await request.keep(30);
@@ -73,35 +82,47 @@ export function nextOperation(random: Random, { requests }: Side, { offers, fair
     addForOne(offers.includes('revoke') ? 2 : 0, owners, 'keep', (request) => request.keep(TTL));
   }
   if (offers.includes('once')) {
-    const result = `"résult" ${random.integer(0, 999)}`;
-    addForOne(3, owners, 'store the result of', ({ ticket }) => ticket.storeResult!(result, TTL));
-    add(2, 'read the result', ({ backends }) => backends[process]!.readResult!(key));
-    add(1, 'delete the result', ({ backends }) => backends[process]!.deleteResult!(key));
+    const tries = { key, kind: 'exclusive', limit: 1, queue: false, ttl: TTL } as const;
+    add(4, `request ${requests.length}: the result or the lock`, (side) => side.ask(process, tries, true));
+    const release = random.chance(0.5);
+    addForOne(3, owners, `store${release ? ' and release' : ''} the result of`, async (request, side) => {
+      const result = `"résult" ${side.requests.indexOf(request)}`;
+      const outcome = await request.backend.results!.store(request.ticket, result, TTL, release);
+      if (release) await request.release();
+      return outcome;
+    });
+    addForOne(2, owners, 'read the result as', ({ backend, ticket }) => backend.results!.read(ticket));
+    add(3, 'forget the result', ({ backends }) => backends[process]!.results!.forget(key));
+    add(1, 'ask when the result ends', async ({ backends }) => {
+      const expiry = await backends[process]!.results!.expiry(key);
+      return expiry && Math.round((expiry.getTime() - Date.now()) / TTL);
+    });
   }
   if (offers.includes('lease')) {
     // A lease has no holdAtLeast, so the contract doesn't say what becomes of a grant with both.
     const unkept = owners.filter((number) => !requests[number]!.kept);
     addForOne(4, unkept, 'make a lease of', async (request) => {
-      const made = await request.ticket.becomeLease!(TTL);
+      const made = await request.backend.leases!.make(request.ticket, SECRET, TTL);
       await request.release();
       return made;
     });
     const ms = random.pick([0, 0, 30, TTL]);
-    addForOne(4, granted, `change to ${ms} ms the lease of`, async ({ token }, { backends }) => {
-      const changed = await backends[process]!.changeLease!(key, token!, ms);
+    const [knowing, secret] = random.pick([...Array(4).fill(['its', SECRET]), ['another', 'b'.repeat(64)], ['no', undefined]]);
+    addForOne(4, granted, `with ${knowing} secret, change to ${ms} ms the lease of`, async ({ token }, { backends }) => {
+      const changed = await backends[process]!.leases!.change(key, token!, secret, ms);
       if (changed && ms === 30) await sleep(35);
       return changed;
     });
   }
   if (offers.includes('revoke')) {
     const revoke = async (side: Side, token?: number) =>
-      (await side.backends[process]!.revokeHolders!(key, token)).map((each) => side.numberOf(key, each)).sort();
+      (await side.backends[process]!.operating!.revoke(key, token)).map((each) => side.numberOf(key, each)).sort();
     add(1, 'revoke all', (side) => revoke(side));
     addForOne(2, granted, 'revoke', ({ token }, side) => revoke(side, token));
   }
   if (offers.includes('list')) {
     add(2, 'list', async (side) => {
-      const listed = await side.backends[process]!.listLocks!(key, 10);
+      const listed = await side.backends[process]!.operating!.list(key, 10);
       return listed.map((lock) => side.describe(lock.key, lock)).sort((a, b) => a.key.length - b.key.length);
     });
   }

@@ -9,18 +9,19 @@ export const PROCESSES = 3;
 
 /** A ticket with what it has heard. As in the core, it is released once it is lost or refused. */
 export class Request implements TicketObserver {
-  state: 'asked' | 'waits' | 'holds' | 'refused' | 'lost' | 'released' = 'asked';
+  state: 'asked' | 'waits' | 'holds' | 'refused' | 'lost' | 'released' | `found ${string}` = 'asked';
   token: number | undefined;
   renewals = 0;
   kept = false;
   readonly ticket: Ticket;
 
   constructor(
-    backend: Backend,
+    readonly backend: Backend,
     readonly request: LockRequest,
     private readonly trouble: (what: string) => void,
+    orResult: boolean,
   ) {
-    this.ticket = backend.request(request, this);
+    this.ticket = (orResult ? backend.results! : backend).request(request, this);
   }
 
   held(token: number) {
@@ -34,6 +35,10 @@ export class Request implements TicketObserver {
     if (this.state === 'holds') this.trouble('A holder was told that its key is busy.');
     else if (this.request.queue) this.state = 'waits';
     else this.#end('refused');
+  }
+
+  found(result: string) {
+    this.#end(`found ${result}`);
   }
 
   lost() {
@@ -55,7 +60,7 @@ export class Request implements TicketObserver {
   }
 
   /** The observer may be called before there is a ticket. */
-  #end(state: 'refused' | 'lost') {
+  #end(state: Request['state']) {
     void Promise.resolve()
       .then(() => this.ticket.release())
       .then(() => (this.state = state), this.failed.bind(this));
@@ -80,8 +85,9 @@ export class Side {
     return new Side(backends);
   }
 
-  ask(process: number, request: LockRequest) {
-    this.requests.push(new Request(this.backends[process]!, request, (what) => this.#troubles.push(what)));
+  /** With `orResult` it asks for the key's result, and for the lock only if there is none. */
+  ask(process: number, request: LockRequest, orResult = false) {
+    this.requests.push(new Request(this.backends[process]!, request, (what) => this.#troubles.push(what), orResult));
   }
 
   /** Tokens differ between strategies, so each is told by the number of its request. */
