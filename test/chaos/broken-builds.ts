@@ -3,7 +3,7 @@ import { join } from 'node:path';
 import { copyOfPackage } from './builds.js';
 import type { Rule } from './checker/findings.js';
 import { run } from './runner.js';
-import { oneRedis } from './set-ups/one-redis.js';
+import { SET_UPS } from './set-ups/all.js';
 
 /** The package with one safeguard taken out, and the rule that must then be found broken. */
 export interface BrokenBuild {
@@ -13,6 +13,8 @@ export interface BrokenBuild {
   readonly file: string;
   readonly find: RegExp;
   readonly replace: string;
+  /** Where it runs. By default on one Redis. */
+  readonly setUp?: string;
 }
 
 export const BROKEN_BUILDS: BrokenBuild[] = [
@@ -20,7 +22,7 @@ export const BROKEN_BUILDS: BrokenBuild[] = [
     without: 'the local deadline',
     rule: 'exclusion',
     file: 'core/lock/key-lock.js',
-    find: /since \+ lease - margin\(lease\)/g,
+    find: /since \+ ttl - margin\(ttl\)/g,
     replace: 'Infinity',
   },
   {
@@ -37,6 +39,21 @@ export const BROKEN_BUILDS: BrokenBuild[] = [
     file: 'core/snowflake/slot-store.js',
     find: /decode\(stored\)/g,
     replace: 'decode(undefined)',
+  },
+  {
+    without: 'making up for missed ticks',
+    rule: 'jobs',
+    file: 'core/ticks/job.js',
+    find: /catchUp === 'all' \? first :/g,
+    replace: '',
+  },
+  {
+    without: "the row of a transfer's result",
+    rule: 'money',
+    file: 'core/transaction/exactly-once.js',
+    find: /await row\.store\(/g,
+    replace: 'void (',
+    setUp: 'wallet',
   },
 ];
 
@@ -55,8 +72,8 @@ export function buildBroken({ without, file, find, replace }: BrokenBuild) {
   return fixture('chaos-worker');
 }
 
-/** Runs a broken build on one Redis until the checker catches it. */
+/** Runs a broken build until the checker catches it. */
 export async function expose(build: BrokenBuild, seed: string) {
-  const result = await run(oneRedis, { seed, faults: CHANCES, fixture: buildBroken(build), until: [build.rule] });
+  const result = await run(SET_UPS[build.setUp ?? 'redis']!, { seed, faults: CHANCES, fixture: buildBroken(build), until: build.rule });
   return { ...result, caught: result.violations.some(({ rule }) => rule === build.rule) };
 }

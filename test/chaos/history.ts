@@ -1,6 +1,7 @@
 // What happened in a run. Every time is a reading of `moment()`, so times from different processes compare.
 import { appendFileSync, openSync, readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
+import type { Transfer } from './checker/money.js';
 
 /** A promise that the manual doesn't make under some fault. `confirmed` is exclusion with `minReplicas`. */
 export type Waiver = 'exclusion' | 'confirmed' | 'tokens' | 'ids';
@@ -44,6 +45,11 @@ export interface Entry {
   confirmed?: boolean;
 }
 
+export interface Books {
+  accounts: { id: number; balance: number }[];
+  transfers: Transfer[];
+}
+
 export type Happening =
   // Written by an application:
   | Question
@@ -60,6 +66,8 @@ export type Happening =
   | { type: 'ids'; slot: number; runs: [first: string, count: number][] }
   /** The server acknowledged a write to a worker slot. */
   | { type: 'reserve'; slot: number; asked: number }
+  /** A transfer's transaction has committed, and its caller got this receipt. */
+  | { type: 'paid'; id: number; receipt: string }
   | { type: 'log'; message: string }
   /** The machine kept it from running for much of the time since `from`. The runner's stalls, and servers', affect all. */
   | { type: 'stall'; from: number }
@@ -79,6 +87,7 @@ export type Happening =
   | { type: 'calm' | 'judged' }
   /** The job has had its time to complete the ticks up to this one. */
   | { type: 'owed'; due: number }
+  | ({ type: 'books' } & Books)
   | { type: 'crash' | 'leftover'; message: string };
 
 /** `by` is `runner`, or a worker's name and the count of its application's starts, such as `w2.5`. */

@@ -14,6 +14,8 @@ const USAGE =
   `npm run chaos -- [--seed <text>] [--faults <for each set-up>] [--only <${Object.keys(SET_UPS)}>] ` +
   `[--at-once <set-ups>] [--${MODES.join(' | --')}]`;
 
+const MIXED_SET_UPS = Object.keys(SET_UPS).filter((name) => !SET_UPS[name]!.withoutRelease);
+
 function readArguments() {
   const flag = { type: 'boolean', default: false } as const;
   const { values } = parseArgs({
@@ -31,7 +33,7 @@ function readArguments() {
   return {
     seed: values.seed.trim(),
     faults: wholeNumber('faults', values.faults ?? 200, 5000),
-    names: someOf(Object.keys(SET_UPS), values.only),
+    names: someOf(mode === 'mixed' ? MIXED_SET_UPS : Object.keys(SET_UPS), values.only),
     atOnce: wholeNumber('at-once', values['at-once'], 20),
     mode,
   };
@@ -45,7 +47,9 @@ const seconds = () => `${Math.round((moment() - startedAt) / 1000)} s`;
 async function trySetUps({ seed, faults, names, atOnce, mode }: Arguments) {
   const fleets: Fleet[] = mode === 'full' ? ['current', 'mixed'] : [mode === 'mixed' ? mode : 'current'];
   const jobs = names.flatMap((name) =>
-    fleets.map((fleet) => ({ name, fleet, flags: fleet === 'mixed' ? `${name} --mixed` : name, done: 0 })),
+    fleets
+      .filter((fleet) => fleet === 'current' || MIXED_SET_UPS.includes(name))
+      .map((fleet) => ({ name, fleet, flags: fleet === 'mixed' ? `${name} --mixed` : name, done: 0 })),
   );
   // Building it later would block the proxies of the set-ups that are running.
   if (fleets.includes('mixed')) buildRelease();

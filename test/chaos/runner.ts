@@ -28,8 +28,8 @@ export interface RunOptions {
   readonly fixture?: string;
   /** In a mixed fleet some workers run the release, and are upgraded and rolled back. */
   readonly fleet?: Fleet;
-  /** Ends the run after the round by which all these rules are broken. */
-  readonly until?: Rule[];
+  /** Ends the run after the round by which this rule is broken. */
+  readonly until?: Rule;
   onProgress?(faults: number): void;
 }
 
@@ -122,9 +122,10 @@ export async function run(setUp: SetUp, options: RunOptions) {
     ).catch(({ message }) => record(moment(), { type: 'leftover', message }));
   }
 
-  function done() {
-    const found = options.until && check(readHistory(folder)).violations.map(({ rule }) => rule);
-    return options.until?.every((rule) => found!.includes(rule));
+  async function isBroken(rule: Rule) {
+    const history = readHistory(folder);
+    if (servers.books) history.push({ at: moment(), by: 'runner', type: 'books', ...(await servers.books()) });
+    return check(history).violations.some((violation) => violation.rule === rule);
   }
 
   record(moment(), { type: 'begin', lease, recovery: RECOVERY, workers: WORKERS, lanes });
@@ -138,7 +139,7 @@ export async function run(setUp: SetUp, options: RunOptions) {
       await Promise.all([undefined, ...workers.keys()].map((target) => strikeInTurn(round, target)));
       await awaitWork();
       options.onProgress?.(injected.length);
-      if (done()) break;
+      if (options.until && (await isBroken(options.until))) break;
     }
     if (fleet === 'mixed') await upgradeAndRollBack();
     else if (!options.until) await awaitTicks();
@@ -148,6 +149,7 @@ export async function run(setUp: SetUp, options: RunOptions) {
   }
   await everyWorker((worker) => worker.kill());
   stalls.stop();
+  if (servers.books) record(moment(), { type: 'books', ...(await servers.books()) });
 
   const history = readHistory(folder);
   const verdict = check(history);

@@ -38,6 +38,7 @@ export function table(results: Result[]) {
     sum('Calls that nobody awaited', ({ unawaited }) => unawaited),
     sum('Ticks completed', ({ ticks }) => ticks),
     sum('Ticks begun again', ({ repeats }) => repeats),
+    sum('Transfers booked', ({ transfers }) => transfers),
     sum('Calls with no excuse to fail', ({ judged }) => judged),
     sum('Ids issued', ({ ids }) => ids),
     recovery('Back at work, median', 0.5),

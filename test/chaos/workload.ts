@@ -3,6 +3,12 @@ import { Caller, CANCELLED, type Handler, type Surroundings } from './caller.js'
 import { BEAT, JOB, LANES, LEASE, type Lane, type Order, type SideLane } from './lanes.js';
 import { Random } from './random.js';
 
+/** A new transfer is due so often, in milliseconds. */
+const TRANSFER_INTERVAL = 150;
+
+/** Books a transfer with this receipt, unless it is booked. It resolves to the ledger's receipt, or with `rollsBack` rejects. */
+export type Pay = (id: number, receipt: string, rollsBack: boolean) => Promise<string>;
+
 export interface Application {
   readonly locks: LockService;
   readonly ids?: SnowflakeService;
@@ -13,6 +19,8 @@ export interface Application {
   readonly mixed?: boolean;
   /** Has the job `JOB` call `run` for each tick, until the function that it returns is called. */
   schedule?(run: (due: number, lock: Lock) => Promise<void>): () => void;
+  /** Where there is a wallet. */
+  readonly pay?: Pay;
   /** Runs `listener` at once, as an event bus does. */
   emit?(listener: () => void): void;
   /** Calls `handler` from a method with `@WithLock`, where there is Nest. */
@@ -60,6 +68,7 @@ export class Workload {
   start(lanes: readonly Lane[], sideLanes: readonly SideLane[]) {
     const {
       ids,
+      pay,
       strategy: { offers },
     } = this.app;
     this.#lanes = lanes;
@@ -70,6 +79,12 @@ export class Workload {
     for (const lane of lanes) {
       this.#progress.set(lane, -Infinity);
       this.#repeat(lane, 90, (random) => this.#contend(lane, LANES[lane](random), random));
+    }
+    if (pay) {
+      this.#progress.set('wallet', -Infinity);
+      // All workers send each transfer at about the same time, and later send old ones again.
+      this.#repeat('wallet', 150, (random) => this.#transfer(pay, 0, random));
+      this.#repeat('retries', 300, (random) => this.#transfer(pay, random.between(0, 5000), random));
     }
     const sides: Record<SideLane, () => void> = {
       free: () => this.#repeat('free', 300, () => this.takeFreeKey()),
@@ -220,6 +235,23 @@ export class Workload {
     if ((await run) !== undefined) this.completedTick = Math.max(this.completedTick, due);
     this.#lastRunAt = moment();
     if (throws) throw new Error('The run fails.');
+  }
+
+  /** Sends the transfer that was due `age` ms ago until it gets a receipt. Any error leaves open whether it was booked. */
+  async #transfer(pay: Pay, age: number, random: Random) {
+    const { name, moment, record, sleep } = this.here;
+    // The database has 32 bits for it.
+    const id = Math.floor((moment() - age) / TRANSFER_INTERVAL) % 2 ** 31;
+    for (; !this.#stopping; await sleep(50)) {
+      const at = moment();
+      try {
+        const receipt = await pay(id, `${name}/${at}`, random.chance(0.05));
+        record(moment(), { type: 'paid', id, receipt });
+        return void this.#progress.set('wallet', at);
+      } catch (error) {
+        record(moment(), { type: 'log', message: `The transfer ${id} failed. ${error}` });
+      }
+    }
   }
 
   #queueUp(beat: number) {

@@ -392,6 +392,21 @@ describe('jobs', () => {
   });
 });
 
+describe('money', () => {
+  const transfer = { id: 7, payer: 1, payee: 2, amount: 10, receipt: 'first' };
+  const books = (balances: number[], ...transfers: (typeof transfer)[]) =>
+    event(90, 'runner', { type: 'books', accounts: balances.map((balance, at) => ({ id: at + 1, balance })), transfers });
+  const paid = event(10, 'a', { type: 'paid', id: 7, receipt: 'first' });
+
+  cases({
+    'the balances follow from the ledger': [[], paid, books([990, 1010], transfer)],
+    'no update is lost, whatever a server loses': [['money'], fault(1, 50, 'exclusion'), books([990, 1000], transfer)],
+    'no transfer is booked twice': [['money'], books([980, 1020], transfer, transfer)],
+    'a receipt is for a transfer that was booked': [['money'], paid, books([1000, 1000])],
+    'and is that of its row': [['money'], paid, books([990, 1010], { ...transfer, receipt: 'second' })],
+  });
+});
+
 describe('endings', () => {
   cases({
     'a documented error is allowed': [[], settle('a', 10, 'BACKEND_UNAVAILABLE')],

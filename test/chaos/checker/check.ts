@@ -6,6 +6,7 @@ import { holdsOf, Waivers } from './holds.js';
 import { checkIds } from './ids.js';
 import { checkJobs } from './jobs.js';
 import { checkLosses } from './losses.js';
+import { checkMoney } from './money.js';
 import { checkProgress } from './progress.js';
 import { checkRefusals } from './refusals.js';
 import { checkResults } from './results.js';
@@ -34,6 +35,7 @@ export function check(history: Event[]) {
     ...checkRevocations(holds, calls, waivers),
     ...checkResults(calls, waivers),
     ...checkJobs(history, calls, waivers),
+    ...checkMoney(history),
     ...checkUnawaited(calls),
     ...checkRefusals(calls),
     ...checkTokens(holds, waivers),
@@ -58,6 +60,7 @@ export function check(history: Event[]) {
     unawaited: calls.all.filter(({ question, outcome }) => question.patient && outcome === 'ok').length,
     ticks: new Set(runs.flatMap(({ question, outcome }) => (outcome === 'ok' ? [question.due] : []))).size,
     repeats: runs.length - new Set(runs.map(({ question }) => question.due)).size,
+    transfers: history.find((event) => event.type === 'books')?.transfers.length ?? 0,
     recoveries: progress.recoveries,
   };
 }

@@ -6,6 +6,7 @@ export type Rule =
   | 'ids'
   | 'results'
   | 'jobs'
+  | 'money'
   | 'unawaited calls'
   // Never a false refusal, and no harm to a bystander:
   | 'free keys'

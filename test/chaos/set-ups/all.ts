@@ -4,6 +4,7 @@ import { onePostgres, pgBouncer, postgresFleet, postgresReplica } from './postgr
 import { redlock } from './redlock.js';
 import { sentinel } from './sentinel.js';
 import type { SetUp } from './set-up.js';
+import { wallet } from './wallet.js';
 import { zookeeper } from './zookeeper.js';
 
 /** By their names on the command line. */
@@ -12,6 +13,7 @@ export const SET_UPS: Record<string, SetUp> = {
   sentinel,
   cluster,
   redlock,
+  wallet,
   postgres: onePostgres,
   pgbouncer: pgBouncer,
   'postgres-replica': postgresReplica,

@@ -12,7 +12,7 @@ import type { SetUp } from './set-up.js';
 /** The defaults under which a careless lock grants twice. */
 const HAZARDS = { synchronous_commit: 'off', default_transaction_isolation: 'repeatable read' };
 
-const urlOf = (port: number) => `postgres://postgres@127.0.0.1:${port}/postgres`;
+export const urlOf = (port: number) => `postgres://postgres@127.0.0.1:${port}/postgres`;
 const specOf = (port: number, options = {}): StrategySpec => ({
   kind: 'postgres',
   options: { url: urlOf(port), ...options },
@@ -26,7 +26,7 @@ async function rowsLeft(server: PostgresServer) {
 }
 
 /** None of these waives a rule. */
-const serverFaults = (server: () => PostgresServer): Fault[] => [
+export const serverFaults = (server: () => PostgresServer): Fault[] => [
   { name: 'freeze the server', family: 'server', inject: (ms) => freeze([server()], ms) },
   { name: 'end every session', family: 'server', inject: () => server().cutConnections() },
   ...(['crash', 'stop'] as const).map((how): Fault => ({
@@ -70,7 +70,7 @@ export const onePostgres: SetUp = {
 };
 
 /** The most backends that the manual lets one instance have. */
-const BACKENDS = 4;
+const BACKENDS = 3;
 
 /** Locks one of the package's tables, as `VACUUM FULL` does. Clients that wait for it must not pile up backends. */
 async function lockTable(server: PostgresServer, table: string, ms: number, instances: number) {
