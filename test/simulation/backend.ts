@@ -1,6 +1,6 @@
-import type { BackendUnavailableError } from 'nestjs-distributed';
 import type {
   Backend,
+  BackendUnavailableError,
   Leases,
   LockRequest,
   Operating,
@@ -9,7 +9,7 @@ import type {
   Ticket,
   TicketObserver,
   TickRecords,
-} from '../../lib/core/strategy.js';
+} from 'nestjs-distributed';
 import type { Network } from './network.js';
 import { EPOCH, type SimulatedProcess, type Timer } from './process.js';
 import type { ModelServer, Owner, Standing } from './server.js';
@@ -70,11 +70,6 @@ export class ModelBackend implements Backend {
     revoke: (key, token) => this.call((server) => server.revoke(key, token)),
     check: async () => [],
   };
-
-  readResult = (key: string) => this.call((server) => server.stored(key)?.result);
-  deleteResult = this.results.forget;
-  changeLease = (key: string, token: number, ms: number) => this.leases.change(key, token, 'none', ms);
-  revokeHolders = this.operating.revoke;
 
   async close() {
     this.#closed = true;
@@ -171,9 +166,6 @@ class ModelTicket implements Ticket, Owner {
     this.#released ||= release;
     return outcome;
   }
-
-  storeResult = async (result: string, ms: number) => (await this.store(result, ms, false)) === 'stored';
-  becomeLease = (ms: number) => this.backend.leases.make(this, 'none', ms);
 
   async release() {
     this.silence();

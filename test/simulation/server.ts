@@ -1,4 +1,4 @@
-import type { ListedLock, LockRequest, LockState } from '../../lib/core/strategy.js';
+import type { ListedLock, LockRequest, LockState } from 'nestjs-distributed';
 import { EPOCH } from './process.js';
 import type { World } from './world.js';
 

@@ -37,7 +37,7 @@ const LOCK_TRIPS = {
   're-entry': [1, 2],
   holdAtLeast: [2, 3],
 };
-const ALL_TRIPS = { ...LOCK_TRIPS, lease: [2, 2], once: [3, 5], 'a stored result': [1, 1] };
+const ALL_TRIPS = { ...LOCK_TRIPS, lease: [2, 2], once: [1, 2], 'a stored result': [1, 1] };
 const ROUND_TRIPS: Record<string, Record<string, number[]>> = {
   redis: ALL_TRIPS,
   cluster: ALL_TRIPS,
