@@ -2,7 +2,7 @@ import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
 import { invalid } from '../../core/option-checks.js';
 
-/** A hash tag: the text between the first `{` and the next `}`, which alone decides a key's Cluster slot. */
+/** A hash tag: the text between the first `{` and the next `}`, which alone decides a key's hash slot. */
 const HASH_TAG = /^[^{]*\{[^}]+\}/;
 
 const MAY_NEED_ESCAPES = /[%{}\ud800-\udfff]/;
@@ -11,7 +11,7 @@ const HELPERS = ['queue', 'seen', 'shares', 'tokens'];
 
 /** The names of all that an application stores in Redis. They are a released format. */
 export class Names {
-  /** What a helper key has before and after its lock's name. Either way it shares that lock's slot. */
+  /** What a helper key has before and after its lock's name. Either way it shares that lock's hash slot. */
   readonly around: readonly [string, string];
   readonly counter: string;
   readonly workers: string;

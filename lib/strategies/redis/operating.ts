@@ -3,7 +3,7 @@ import { inspect as quote } from 'node:util';
 import { BackendUnavailableError, NotRevokedError } from '../../core/errors.js';
 import { backOff } from '../../core/server/back-off.js';
 import type { ListedLock, LockHolder, LockState } from '../../core/strategy.js';
-import { isRefusal } from './connection/reconnecting-client.js';
+import { failureOf, isRefusal } from './connection/failures.js';
 import type { ServerConnection } from './connection/server-connection.js';
 import type { Names } from './names.js';
 
@@ -92,7 +92,7 @@ export class Listing {
         this.#found = new Map(this.#mostContended().map((lock) => [lock.key, lock]));
     } catch (error) {
       // With a short prefix, the application's other data can have the name of a lock.
-      if (!/\bWRONGTYPE\b/.test((error as Error).message)) throw error;
+      if (!/\bWRONGTYPE\b/.test(failureOf(error).message)) throw error;
     } finally {
       this.#inspections.delete(key);
     }

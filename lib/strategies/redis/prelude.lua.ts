@@ -62,7 +62,7 @@ end
 
 local listeners = {}
 
--- Whether a script can see that a process listens, or nil if it may not look. Behind a proxy it may see no listener,
+-- Whether a script can see that a process listens, or nil if it may not ask. Behind a proxy it may see no listener,
 -- even though messages arrive.
 local function isSeenListening(process)
   if listeners[process] == nil then
@@ -80,7 +80,7 @@ local function writeEvenIfFull(lock)
   if left >= 0 then call('PEXPIRE', lock, whole(left + 1)) end
 end
 
--- Returns 1, or an error that names those of the commands that a script may not run.
+-- Returns 1, or { those of the commands that a script may not run, the server's error }.
 local function tryCommands(commands)
   local missing, cause = {}, nil
   for _, command in ipairs(commands) do
@@ -89,7 +89,7 @@ local function tryCommands(commands)
       missing[#missing + 1], cause = command[1], type(problem) == 'table' and problem.err or tostring(problem)
     end
   end
-  return cause and 'scripts may not run ' .. table.concat(missing, ', ') .. ': ' .. cause or 1
+  return cause and { table.concat(missing, ', '), cause } or 1
 end
 
 -- Runs the steps that have no reply yet. One that fails has its error as its reply, and doesn't stop the others.

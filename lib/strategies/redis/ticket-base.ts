@@ -3,13 +3,14 @@ import type { LockRequest, Ticket, TicketObserver } from '../../core/strategy.js
 
 /** What a ticket does alike on one Redis and on a majority of them: its renewals, and `holdAtLeast`. */
 export abstract class TicketBase implements Ticket {
-  state: 'asking' | 'refused' | 'granted' | 'released' = 'asking';
+  state: 'asking' | 'denied' | 'granted' | 'released' = 'asking';
   /** The `performance.now()` until which the key is to stay taken, or 0. */
   protected keepUntil = 0;
   /** Whether the server has confirmed that. Only then does a release leave the key taken. */
   protected kept = false;
   /** When the server went out of reach, if that is why the last renewal failed. */
   protected outageSince: number | undefined;
+  #releaseUntil: number | undefined;
 
   constructor(
     readonly lock: string,
@@ -34,6 +35,12 @@ export abstract class TicketBase implements Ticket {
 
   protected renewalFailed(error: BackendUnavailableError): void {
     if (this.state === 'granted') this.observer.failed(error, this.outageSince);
+  }
+
+  /** The server may refuse a release for good. In time the grant expires, and a place is given back at its turn. */
+  protected isReleaseWorthRepeating(): boolean {
+    const now = performance.now();
+    return now < (this.#releaseUntil ??= Math.max(now + this.request.ttl, this.keepUntil));
   }
 
   /** For how many more milliseconds the key is to stay taken. */

@@ -1,10 +1,11 @@
 import { isIP } from 'node:net';
 import type { ConnectionOptions } from 'node:tls';
 import type { Redis, RedisOptions } from 'ioredis';
+import { BAD_PASSWORD_FUNCTION, Failure } from './failures.js';
 
 /**
  * These override the user's. By default ioredis queues and resends commands, so a request could land after its caller
- * has left. Here a client has one connection in its life, and a command is written once or fails at once.
+ * has left. Here a client connects only once, and a command is written once or fails at once.
  */
 const OVERRIDES = {
   enableOfflineQueue: false,
@@ -53,6 +54,29 @@ export function settingsFor(template: Redis, previous: Redis | undefined): objec
   };
 }
 
+/** The commands whose arguments hold users' keys and results. */
+const PRIVATE_COMMANDS = new Set(['eval', 'evalsha', 'scan']);
+
+/** OpenTelemetry's wrapper of a method keeps the method that it has replaced. */
+type SendCommand = Redis['sendCommand'] & { __original?: SendCommand };
+
+/**
+ * Keeps the commands of one of our own clients out of traces. It goes past OpenTelemetry's wrapper, which would record their
+ * arguments, errors and replies. Other tracers, and ioredis's diagnostics channel, see a command without its arguments.
+ */
+export function hideFromTracing(client: Redis): void {
+  let send: SendCommand = client.sendCommand;
+  while (send.__original) send = send.__original;
+  client.sendCommand = (command, stream) => {
+    if (PRIVATE_COMMANDS.has(command.name)) {
+      const bytes = command.toWritable(client.stream);
+      command.toWritable = () => bytes;
+      command.args = [];
+    }
+    return send.call(client, command, stream);
+  };
+}
+
 /** The name that must be looked up to reach the server, if there is one. */
 export function hostNameOf({ sentinels, path, host }: RedisOptions): string | undefined {
   return sentinels || path || !host || isIP(host) ? undefined : host;
@@ -71,13 +95,15 @@ export async function passwordOf(template: Redis): Promise<unknown> {
   try {
     password = await given();
   } catch (error) {
-    throw new Error(`the password function failed: ${error instanceof Error ? error.message : 'it threw'}`, {
-      cause: error,
-    });
+    throw new Failure(
+      `the password function failed: ${error instanceof Error ? error.message : 'it threw'}`,
+      BAD_PASSWORD_FUNCTION,
+    );
   }
   if (typeof password === 'string' && password !== '') return password;
-  throw new Error(
+  throw new Failure(
     `the password function gave ${password === '' ? 'an empty string' : `no string (${typeof password})`}`,
+    BAD_PASSWORD_FUNCTION,
   );
 }
 

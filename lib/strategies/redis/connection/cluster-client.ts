@@ -53,9 +53,7 @@ function followLogin({ options }: Redis, template: Cluster, given: ClusterOption
  */
 function trustingNames(tls: ConnectionOptions, cluster: Cluster): ConnectionOptions {
   if (typeof tls === 'string' || tls.servername || tls.checkServerIdentity) return tls;
-  const names = (cluster as unknown as { startupNodes: ClusterNode[] }).startupNodes.flatMap(
-    (node) => hostOf(node) ?? [],
-  );
+  const names = seedsOf(cluster).flatMap((node) => hostOf(node) ?? []);
   return {
     ...tls,
     checkServerIdentity: (host, certificate) =>
@@ -63,6 +61,11 @@ function trustingNames(tls: ConnectionOptions, cluster: Cluster): ConnectionOpti
         ? undefined
         : checkServerIdentity(host, certificate),
   };
+}
+
+/** The list that `cluster` connects to first. ioredis has no public way to read it. */
+export function seedsOf(cluster: Cluster): ClusterNode[] {
+  return (cluster as unknown as { startupNodes: ClusterNode[] }).startupNodes;
 }
 
 /** A start-up node is a port, a `{ host, port }`, a URL or `host:port`. */

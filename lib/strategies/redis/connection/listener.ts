@@ -1,21 +1,19 @@
-import { randomBytes } from 'node:crypto';
 import type { Redis } from 'ioredis';
 import type { Finding } from '../../../core/strategy.js';
 import { findingsOf } from '../../shared/findings.js';
+import { clearTimeout, now, setTimeout } from '../../shared/real-time.js';
+import { DELIVERY_TIMEOUT, WakeUpProbe } from '../../shared/wake-up-probe.js';
 import { addressOf } from './client-settings.js';
-import { afterListening, clearTimeout, setTimeout } from '../real-timers.js';
-import { ignore, isRefusal, ReconnectingClient } from './reconnecting-client.js';
+import { failureOf, isRefusal } from './failures.js';
+import { ReconnectingClient } from './reconnecting-client.js';
 
-/** How often a message is sent round. That finds a dead connection, and keeps a NAT from calling either one idle. */
+/** How often the probe runs. That finds a dead connection, and keeps a NAT from calling either one idle. */
 const HEARTBEAT = 10_000;
-/** How long a message may take once the server has published it. */
-const DELIVERY = 1000;
 /** A suspicion leads to a probe only if the last one is older than this. */
 const PROBE_SPACING = 500;
 
 /** It publishes as the locks' scripts do, since a server may treat a script's message differently. */
 const PROBE_SCRIPT = "return redis.call('PUBLISH', ARGV[1], ARGV[2])";
-const PROBE = 'probe ';
 
 export interface ListenerOptions {
   readonly channel: string;
@@ -38,7 +36,7 @@ export class Listener {
   readonly #connection: ReconnectingClient;
   /** Whether the present connection has had a verdict. One that fails a later probe is replaced. */
   #judged = false;
-  #probe: { readonly message: string; arrived: boolean; listeners?: number; cancel(): void } | undefined;
+  readonly #probe = new WakeUpProbe();
   #probedAt = -Infinity;
   #heartbeat: NodeJS.Timeout | undefined;
 
@@ -55,10 +53,10 @@ export class Listener {
         this.#test();
       },
       onDrop: () => {
-        this.#endProbe();
+        this.#probe.cancel();
         this.#setWorking(false);
       },
-      onOutage: () => void (this.#probe || this.#test()),
+      onOutage: () => void (this.#probe.running || this.#test()),
     });
   }
 
@@ -70,7 +68,7 @@ export class Listener {
 
   /** A wake-up seems to have been missed. */
   suspect(): void {
-    if (this.working && !this.#probe && performance.now() - this.#probedAt > PROBE_SPACING) this.#test();
+    if (this.working && !this.#probe.running && now() - this.#probedAt > PROBE_SPACING) this.#test();
   }
 
   reconnect(cause: Error): void {
@@ -78,68 +76,53 @@ export class Listener {
   }
 
   close(): void {
-    this.#endProbe();
+    this.#probe.cancel();
     clearTimeout(this.#heartbeat);
     this.#connection.close();
   }
 
   #test(): void {
-    this.#endProbe();
+    this.#probe.cancel();
     const { up, problem, refused } = this.#connection;
     if (!this.commands.up || !(up || problem)) return;
     this.#testIn(HEARTBEAT);
-    if (problem && refused) return this.#failed(problem.message);
+    if (problem && refused) return this.#failed(failureOf(problem).message);
     // Without a connection it can't arrive. An answer then shows that the server is there, and only listening fails.
-    const message = PROBE + randomBytes(6).toString('base64url');
-    const probe = (this.#probe = { message, arrived: false, cancel: ignore });
-    this.#probedAt = performance.now();
+    this.#probedAt = now();
     const { keys, channel } = this.options;
-    this.commands.client.eval(PROBE_SCRIPT, keys.length, ...keys, channel, message).then(
-      (listeners) => {
-        if (this.#probe !== probe) return;
-        this.#probe.listeners = Number(listeners);
-        if (probe.arrived) this.#delivered();
-        else probe.cancel = afterListening(DELIVERY, () => this.#missed());
-      },
-      (error: Error) => {
-        if (this.#probe !== probe) return;
-        this.#endProbe();
-        if (isRefusal(error) && !/^(BUSY|LOADING) /.test(error.message)) {
-          this.#failed(this.commands.unavailable(error).message);
-        } else this.#testIn(DELIVERY);
-      },
-    );
+    const publish = (message: string): Promise<unknown> =>
+      this.commands.client.eval(PROBE_SCRIPT, keys.length, ...keys, channel, message);
+    this.#probe
+      .start(publish, (arrived, listeners) => (arrived ? this.#delivered(Number(listeners)) : this.#missed()))
+      .catch((error: Error) => {
+        if (isRefusal(error) && !/^(BUSY|LOADING) /.test(error.message)) this.#failed(failureOf(error).message);
+        else this.#testIn(DELIVERY_TIMEOUT);
+      });
   }
 
   readonly #heard = (_: string, message: string): void => {
-    if (!message.startsWith(PROBE)) return this.options.onMessage(message);
-    // A Cluster repeats the other nodes' probes here.
-    if (message !== this.#probe?.message) return;
-    this.#probe.arrived = true;
-    if (this.#probe.listeners !== undefined) this.#delivered();
+    if (!this.#probe.takes(message)) this.options.onMessage(message);
   };
 
-  #delivered(): void {
-    const { listeners } = this.#probe!;
-    this.#endProbe();
-    if (listeners === 0) return this.#failed("its scripts can't see who listens.");
+  #delivered(listeners: number): void {
+    if (listeners === 0) return this.#failed("its scripts can't see who listens");
     this.#judged = this.tested = true;
     this.whyPolling = undefined;
     this.#setWorking(true);
   }
 
   #missed(): void {
-    this.#endProbe();
     const { up, problem } = this.#connection;
     if (up && this.#judged) this.#connection.reconnect();
-    else if (this.commands.up) this.#failed(problem?.message ?? 'a message that was published did not arrive.');
+    else if (this.commands.up)
+      this.#failed(problem ? failureOf(problem).message : 'a message that was published did not arrive');
   }
 
   #failed(reason: string): void {
     this.#judged = this.tested = true;
     this.whyPolling = findingsOf('polling')(
       'warning',
-      `Redis at ${addressOf(this.template.options)} delivers no wake-ups: ${reason.replace(/^.*? is unavailable: /, '')} ` +
+      `Redis at ${addressOf(this.template.options)} delivers no wake-ups: ${reason}. ` +
         'Locks still work, but waiters poll.',
       'Where the server has them, allow SUBSCRIBE and PUBLISH on the channels nestjs-distributed:*.',
     );
@@ -156,10 +139,5 @@ export class Listener {
   #testIn(ms: number): void {
     clearTimeout(this.#heartbeat);
     this.#heartbeat = setTimeout(() => this.#test(), ms);
-  }
-
-  #endProbe(): void {
-    this.#probe?.cancel();
-    this.#probe = undefined;
   }
 }

@@ -1,20 +1,30 @@
 import dns from 'node:dns';
 import type { Redis } from 'ioredis';
 import { backOff } from '../../../core/server/back-off.js';
-import { BackendUnavailableError } from '../../../core/errors.js';
-import { addressOf, hostNameOf, passwordOf, settingsFor } from './client-settings.js';
-import { afterListening, clearInterval, clearTimeout, setInterval, setTimeout } from '../real-timers.js';
+import type { BackendUnavailableError } from '../../../core/errors.js';
+import { afterSilence, clearInterval, clearTimeout, setInterval, setTimeout } from '../../shared/real-time.js';
+import { addressOf, hideFromTracing, hostNameOf, passwordOf, settingsFor } from './client-settings.js';
+import {
+  BAD_PASSWORD_FUNCTION,
+  Failure,
+  HUNG_UP,
+  ignore,
+  isRefusal,
+  NO_ANSWER,
+  NO_TLS,
+  unavailable,
+} from './failures.js';
 
-/** Silence is counted in ticks of this many milliseconds, so a pause of ours, however long, counts as one. */
-const TICK = 500;
+/** We check for silence this often, and count only the checks, so that a pause of ours isn't held against the server. */
+const CHECK_INTERVAL = 500;
 /** How long a server may stay silent before its connection is given up for a new one. */
-const SILENCE = 3000;
+const SILENCE_TIMEOUT = 3000;
 /** How long a password function, or the search through all Sentinels, may take. */
-const SEARCH = 10_000;
+const SEARCH_TIMEOUT = 10_000;
 /** When the system's resolver gives up, at its usual settings. */
-const LONGEST_LOOK_UP = 30_000;
-/** A reconnect that takes longer is an outage. It leaves a call that tries once the time to hear why. */
-const ROUTINE = 900;
+const DNS_TIMEOUT = 30_000;
+/** A reconnect that takes longer is an outage. This is short enough that a call that tries once still hears why. */
+const RECONNECT_TIMEOUT = 900;
 
 export interface ClientOptions {
   /** The longest pause between two attempts, in milliseconds. */
@@ -49,19 +59,19 @@ export class ReconnectingClient {
   #pause: NodeJS.Timeout | undefined;
   #endRoutine = ignore;
   #closed = false;
-  readonly #ticker = setInterval(() => this.#tick(), TICK);
+  readonly #silenceCheck = setInterval(() => this.#checkSilence(), CHECK_INTERVAL);
 
   constructor(
     private readonly template: Redis,
     private readonly options: ClientOptions,
   ) {
     this.client = template.duplicate({ ...settingsFor(template, undefined), lazyConnect: true } as object);
+    hideFromTracing(this.client);
     this.client.disconnect(); // It only stands in, and rejects all commands, until there is a password.
     this.#beginRoutine();
     void this.#connect();
   }
 
-  /** The error for a request that `cause` has failed. ioredis's own errors carry command arguments, passwords among them. */
   unavailable(cause?: unknown): BackendUnavailableError {
     return unavailable(addressOf(this.template.options), cause);
   }
@@ -79,9 +89,9 @@ export class ReconnectingClient {
   close(): void {
     this.#closed = true;
     this.up = false;
-    this.problem = this.unavailable(new Error('the application has closed its connection'));
+    this.problem = this.unavailable(new Failure('the application has closed its connection'));
     this.#endRoutine();
-    clearInterval(this.#ticker);
+    clearInterval(this.#silenceCheck);
     clearTimeout(this.#pause);
     this.#attempt?.client?.disconnect();
     this.#attempt = this.#pause = undefined;
@@ -99,8 +109,9 @@ export class ReconnectingClient {
       if (this.#attempt !== attempt) return;
       const settings = { ...settingsFor(this.template, this.client), password };
       const client = (this.client = attempt.client = this.template.duplicate(settings as object));
+      hideFromTracing(client);
       this.#silentFor = 0;
-      client.on('error', fail).on('end', () => fail(new Error('the connection was closed')));
+      client.on('error', fail).on('end', () => fail(new Failure('the connection was closed', HUNG_UP)));
       await new Promise((ready) => client.once('ready', ready));
       await this.#prepare(client);
     } catch (error) {
@@ -123,30 +134,30 @@ export class ReconnectingClient {
     await this.options.prepare(client);
   }
 
-  #tick(): void {
+  #checkSilence(): void {
     if (!this.#attempt) return;
     const { client } = this.#attempt;
     const bytesRead = client?.stream?.bytesRead ?? 0;
     const idle = this.up && client!.commandQueue.length === 0 && client!.status === 'ready';
-    this.#silentFor = idle || bytesRead !== this.#bytesRead ? 0 : this.#silentFor + TICK;
+    this.#silentFor = idle || bytesRead !== this.#bytesRead ? 0 : this.#silentFor + CHECK_INTERVAL;
     this.#bytesRead = bytesRead;
     const searching = !client || (client.options.sentinels && !client.stream);
-    if (this.#silentFor < (searching ? SEARCH : SILENCE)) return;
-    this.#abandon(new Error(this.#awaited()));
+    if (this.#silentFor < (searching ? SEARCH_TIMEOUT : SILENCE_TIMEOUT)) return;
+    this.#abandon(this.#silence());
   }
 
   #abandon(cause: unknown): void {
     const { client } = this.#attempt!;
-    const name = client?.stream?.connecting && this.#silentFor >= SILENCE && hostNameOf(client.options);
+    const name = client?.stream?.connecting && this.#silentFor >= SILENCE_TIMEOUT && hostNameOf(client.options);
     this.#attempt = undefined;
     // Even a client that has ended keeps its connections to the Sentinels until it is told this.
     client?.disconnect();
     client?.stream?.destroy();
     if (this.up) return this.#dropped();
     const pause = backOff(++this.#failures, 50, this.options.longestPause);
-    // A look-up can't be cancelled. More of them would queue in Node's thread pool, ahead of the application's own.
+    // A recheck-up can't be cancelled. More of them would queue in Node's thread pool, ahead of the application's own.
     if (name) dns.lookup(name, () => this.hurry());
-    this.#connectIn(name ? LONGEST_LOOK_UP : pause);
+    this.#connectIn(name ? DNS_TIMEOUT : pause);
     this.#outage(cause);
   }
 
@@ -156,7 +167,7 @@ export class ReconnectingClient {
     this.downSince = now - this.#silentFor;
     this.#beginRoutine();
     // A server that closes each connection at once must not be asked in a tight loop.
-    this.#connectIn(now - this.#upSince < ROUTINE ? backOff(1, 50, 50) : 0);
+    this.#connectIn(now - this.#upSince < RECONNECT_TIMEOUT ? backOff(1, 50, 50) : 0);
     this.options.onDrop();
   }
 
@@ -165,7 +176,7 @@ export class ReconnectingClient {
   }
 
   #beginRoutine(): void {
-    this.#endRoutine = afterListening(ROUTINE, () => this.#outage(new Error(this.#awaited())));
+    this.#endRoutine = afterSilence(RECONNECT_TIMEOUT, () => this.#outage(this.#silence()));
   }
 
   #outage(cause: unknown): void {
@@ -175,28 +186,12 @@ export class ReconnectingClient {
     this.options.onOutage();
   }
 
-  #awaited(): string {
-    if (this.#attempt && !this.#attempt.client) return 'the password function gave no answer';
+  #silence(): Failure {
+    if (this.#attempt && !this.#attempt.client)
+      return new Failure('the password function gave no answer', BAD_PASSWORD_FUNCTION);
     const { stream, options } = this.client;
     return options.tls && stream && !stream.connecting && this.client.status === 'connecting'
-      ? 'no answer to the TLS handshake'
-      : 'no answer';
+      ? new Failure('no answer to the TLS handshake', NO_TLS)
+      : new Failure('no answer', NO_ANSWER);
   }
 }
-
-/** Whether the server answered with this error. Any other means that the connection has failed. */
-export function isRefusal(error: unknown): boolean {
-  return (error as Error | undefined)?.name === 'ReplyError';
-}
-
-export function unavailable(address: string, cause: unknown): BackendUnavailableError {
-  const { message, code } = (cause ?? {}) as Partial<NodeJS.ErrnoException>;
-  // A server that doesn't know a login command repeats its arguments.
-  const reason = (message || code || 'no answer').replace(
-    / and retry is disabled|, with args beginning.*|\.?\s*$/gs,
-    '',
-  );
-  return new BackendUnavailableError(`Redis at ${address} is unavailable: ${reason}.`);
-}
-
-export function ignore(): void {}

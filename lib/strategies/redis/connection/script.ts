@@ -1,5 +1,34 @@
 import { createHash } from 'node:crypto';
 import type { Redis } from 'ioredis';
+import type { BackendUnavailableError } from '../../../core/errors.js';
+
+/**
+ * One atomic step on one key. It must be safe to repeat, since it is sent again if the connection drops before its
+ * answer. Either `answered` or `failed` is called, once, unless it is withdrawn.
+ */
+export interface Step {
+  readonly key: string;
+  /** The token counter that goes with the key. Only steps with the same one travel together. */
+  readonly counter: string;
+  /** Further keys to declare, which a Cluster needs to know. */
+  readonly helpers?: readonly string[] | undefined;
+  /** Whether it costs the server little, like a renewal. */
+  readonly light?: boolean;
+  /** Whether it is large enough to have a script to itself. */
+  readonly heavy?: boolean;
+  /** Steps that wait to be sent go in this order: renewals, releases, the rest, repeats. */
+  readonly priority?: 'renewal' | 'release' | 'repeat' | undefined;
+  /** Whether its answer counts without the replicas' confirmation. */
+  readonly unconfirmed?: boolean;
+  /** Whether this reply changed nothing that matters, so that it counts even if too few replicas confirm. */
+  readonly grantsNothing?: ((reply: unknown) => boolean) | undefined;
+  /** Its name and arguments, asked for each time that it is sent. `undefined` withdraws it. */
+  encode(): (string | number)[] | undefined;
+  /** `sentAt` is a reading of `performance.now()` from before it was last written. */
+  answered(reply: unknown, sentAt: number): void;
+  /** `since` is when the server went out of reach. A refusal has none. */
+  failed(error: BackendUnavailableError, since?: number): void;
+}
 
 /** A Lua script with the keys and arguments that end every call of it. */
 export class Script {

@@ -3,11 +3,8 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { Finding } from '../../../core/strategy.js';
 import { Listener } from './listener.js';
 import { ReconnectingClient } from './reconnecting-client.js';
-import { Script } from './script.js';
-import type { Step } from './step-queue.js';
+import { Script, type Step } from './script.js';
 import { StepSender } from './step-sender.js';
-
-export type { Step };
 
 export interface ServerOptions {
   /**
@@ -95,6 +92,7 @@ export class ServerConnection {
     return this.#listener.working;
   }
 
+  /** Why they don't, once a test has failed. */
   get whyPolling(): Finding | undefined {
     return this.#listener.whyPolling;
   }
@@ -104,7 +102,7 @@ export class ServerConnection {
   }
 
   /** Has the listening connection tested, because a wake-up seems to have been missed. */
-  checkSubscriber(): void {
+  checkListener(): void {
     this.#listener.suspect();
   }
 

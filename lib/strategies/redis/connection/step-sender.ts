@@ -1,9 +1,9 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { LinkedQueue, type QueueItem } from '../../../core/linked-queue.js';
-import { nextTick } from '../real-timers.js';
-import { isRefusal, type ReconnectingClient } from './reconnecting-client.js';
-import type { Script } from './script.js';
-import { StepQueue, type Step } from './step-queue.js';
+import { nextTick } from '../../shared/real-time.js';
+import { Failure, isRefusal } from './failures.js';
+import type { ReconnectingClient } from './reconnecting-client.js';
+import type { Script, Step } from './script.js';
 
 const STEP_WEIGHT = 8;
 /** The most that one script does: 32 steps, or 256 light ones. It keeps Redis responsive and both sides busy. */
@@ -13,6 +13,8 @@ const IN_FLIGHT_WEIGHT = 64 * BATCH_WEIGHT;
 /** Steps fail once this many connections in a row have dropped without answering any. They may be the cause. */
 const MAX_DROPS = 3;
 const REPLICA_TIMEOUT = 750;
+/** Each priority's queue, in the order in which they are served. */
+const QUEUE_OF = { renewal: 0, release: 1, usual: 2, repeat: 3 };
 
 export interface SenderOptions {
   readonly minReplicas: number;
@@ -37,9 +39,9 @@ interface Batch {
 /** Resolves once the replicas have been asked, to the reason why too few have the write, if so. */
 type Confirmation = Promise<BackendUnavailableError | undefined>;
 
-/** Sends each turn's steps together, and keeps them through a routine reconnect. */
+/** Sends the steps of one turn of the event loop together, and keeps them through a routine reconnect. */
 export class StepSender {
-  readonly #queue = new StepQueue();
+  readonly #queues = Object.keys(QUEUE_OF).map(() => new LinkedQueue<Step>());
   readonly #inFlight = new LinkedQueue<Batch>();
   #weightInFlight = 0;
   #drops = 0;
@@ -53,7 +55,7 @@ export class StepSender {
   ) {}
 
   send(step: Step): void {
-    this.#queue.add(step);
+    this.#queues[QUEUE_OF[step.priority ?? 'usual']]!.join(step);
     this.flushSoon();
   }
 
@@ -69,15 +71,25 @@ export class StepSender {
     for (const batch of batches) this.#land(batch);
     this.#confirmation = undefined;
     const steps = batches.flatMap((batch) => batch.steps);
-    if (steps.length === 0 || ++this.#drops < MAX_DROPS) return this.#queue.putBack(steps);
+    if (steps.length === 0) return;
+    if (++this.#drops < MAX_DROPS) return [...steps, ...this.#takeAll()].forEach((step) => this.send(step));
     this.#drops = 0;
-    this.#fail(steps, new Error('it keeps closing the connection'));
+    this.#fail(steps, new Failure('it keeps closing the connection'));
+  }
+
+  #take(): Step | undefined {
+    for (const queue of this.#queues) if (queue.size > 0) return queue.shift();
+    return undefined;
+  }
+
+  #takeAll(): Step[] {
+    return this.#queues.flatMap((queue) => Array.from({ length: queue.size }, () => queue.shift()!));
   }
 
   readonly #flush = (): void => {
     this.#scheduled = false;
     const { up, problem, downSince } = this.connection;
-    if (problem) for (const step of this.#queue.takeAll()) step.failed(problem, downSince);
+    if (problem) for (const step of this.#takeAll()) step.failed(problem, downSince);
     else if (!up || this.#confirmation) return;
     else if (this.options.minReplicas > 0) this.#writeConfirmed();
     else this.#writeQueued(undefined);
@@ -89,7 +101,7 @@ export class StepSender {
     /** The unfinished batches of other counters. */
     let others: Map<string, Batch> | undefined;
     let needsConfirming = false;
-    for (let step; this.#weightInFlight < IN_FLIGHT_WEIGHT && (step = this.#queue.take());) {
+    for (let step; this.#weightInFlight < IN_FLIGHT_WEIGHT && (step = this.#take());) {
       const encoded = step.encode();
       if (!encoded) continue;
       const { counter } = step;
@@ -135,7 +147,12 @@ export class StepSender {
     };
     this.connection.client.wait(minReplicas, REPLICA_TIMEOUT).then(
       (count) =>
-        confirmed(count < minReplicas && new Error(`minReplicas is ${minReplicas}, but ${count} confirmed the write`)),
+        confirmed(
+          count < minReplicas &&
+            new Failure(`minReplicas is ${minReplicas}, but ${count} confirmed the write`, {
+              advice: 'Check the replicas, or lower minReplicas.',
+            }),
+        ),
       (error: unknown) => {
         if (isRefusal(error)) confirmed(error);
         else if (this.#confirmation === confirmation) this.connection.reconnect(error);
@@ -162,7 +179,7 @@ export class StepSender {
     this.#inFlight.leave(batch.item!);
     batch.item = undefined;
     this.#weightInFlight -= batch.weight;
-    if (this.#queue.size > 0) this.flushSoon();
+    if (this.#queues.some(({ size }) => size > 0)) this.flushSoon();
   }
 
   #deliver(batch: Batch, replies: unknown[], sentAt: number, shortfall: BackendUnavailableError | undefined): void {

@@ -1,11 +1,11 @@
 import { BackendUnavailableError } from '../../../core/errors.js';
-import { ignore } from '../connection/reconnecting-client.js';
+import { ignore } from '../connection/failures.js';
 import type { Node, Question } from './node.js';
 import type { Judge, Quorum } from './quorum.js';
 import type { TokenClock } from './token-clock.js';
 import { REVOKED } from './votes.lua.js';
 
-/** The share of a lease that is left to a node whose clock runs fast. */
+/** The share of a ttl that is left to a node whose clock runs fast. */
 const DRIFT = 0.02;
 /** How long slow nodes get when a renewal needs their answers, before the lock is copied to others instead. */
 const RENEWAL_GRACE = 100;
@@ -19,12 +19,12 @@ export interface Refusal {
 }
 
 /**
- * One try for a majority and, if it wins, the lease that follows. Each has an id of its own, so a release that arrives
+ * One try for a majority and, if it wins, the grant that follows. Each has an id of its own, so a release that arrives
  * late, on an old connection, can't take a vote away from a later try.
  */
 export class Attempt {
   token = 0;
-  /** A moment before any node began the present lease. */
+  /** A moment before any node began the present ttl. */
   since = 0;
   /** The nodes that may have its key. */
   readonly #touched = new Set<Node>();
@@ -64,7 +64,7 @@ export class Attempt {
   async extend(ms: number): Promise<'held' | 'lost' | 'revoked'> {
     const { quorum } = this;
     const sentAt = performance.now();
-    // A copy is safe only while the lease has never lapsed, so an answer that comes after its end is no use.
+    // A copy is safe only while the grant has never expired, so an answer that comes after its end is no use.
     const lapsed = (): boolean => performance.now() >= this.since + this.ttl * (1 - DRIFT);
     const earlier = this.#lastAnswers;
     const judge: Judge<number, 'held' | 'lost' | 'revoked' | 'short'> = (answers, last) => {

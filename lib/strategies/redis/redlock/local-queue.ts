@@ -1,14 +1,13 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { LinkedQueue, type QueueItem } from '../../../core/linked-queue.js';
-import { lookInterval, pollInterval, retryInterval } from '../intervals.js';
-import { LookTimer } from '../look-timer.js';
-import { ignore } from '../connection/reconnecting-client.js';
+import { ignore } from '../connection/failures.js';
+import { pollInterval, recheckInterval, RecheckTimer, retryInterval } from '../rechecks.js';
 import type { Node } from './node.js';
 import { graceAfter, pauseAfter, type Quorum } from './quorum.js';
 import type { RedlockTicket } from './redlock.ticket.js';
 
-/** The nodes forget a waiting process that has missed this many looks. */
-const MISSED_LOOKS = 5;
+/** The nodes forget a waiting process that has missed this many rechecks. */
+const MISSED_RECHECKS = 5;
 
 type WaitReply = [msUntilTurn: number, wasUnknown: 0 | 1];
 
@@ -20,7 +19,7 @@ type WaitReply = [msUntilTurn: number, wasUnknown: 0 | 1];
 export class LocalQueue {
   readonly #waiters = new LinkedQueue<RedlockTicket>();
   readonly #items = new Map<RedlockTicket, QueueItem<RedlockTicket>>();
-  readonly #timer = new LookTimer();
+  readonly #timer = new RecheckTimer();
   /** Those that have yet to hear why they wait. */
   #untold: RedlockTicket[] = [];
   /** The ticket that is contending, or holds. */
@@ -68,10 +67,10 @@ export class LocalQueue {
   /** A node says that the lock is free for this process in `ms`. */
   offered(ms: number): void {
     if (ms === 0) this.#contend();
-    else this.lookWithin(ms + 1);
+    else this.recheckWithin(ms + 1);
   }
 
-  lookWithin(ms: number): void {
+  recheckWithin(ms: number): void {
     this.#within(ms, () => void this.#announce(true));
   }
 
@@ -107,7 +106,7 @@ export class LocalQueue {
   }
 
   /** Tells the nodes who waits here, and learns when to try. Resolves once a majority has answered, or can't. */
-  #announce(isLook = false): Promise<void> {
+  #announce(isRecheck = false): Promise<void> {
     if (this.#unsent) return this.#unsent;
     const { quorum } = this;
     const number = ++this.#announcements;
@@ -118,7 +117,7 @@ export class LocalQueue {
       this.#unsent = undefined;
       this.#announced = this.#waiters.size > 0;
       [told, this.#untold] = [this.#untold, []];
-      const rememberFor = MISSED_LOOKS * lookInterval(this.queues.size);
+      const rememberFor = MISSED_RECHECKS * recheckInterval(this.queues.size);
       return (step = ['wait', `${this.#waiters.first?.rank ?? 0}`, this.#waiters.size, rememberFor]);
     };
     const encode = ({ server }: Node): (string | number)[] =>
@@ -129,7 +128,7 @@ export class LocalQueue {
         const failed = errors.length > quorum.spare;
         if (!failed && answers.length < quorum.majority) return;
         const waiting = settleStep()[2] !== 0;
-        if (waiting && !failed && number === this.#announcements) this.#plan(answers, isLook);
+        if (waiting && !failed && number === this.#announcements) this.#plan(answers, isRecheck);
         if (decided) return;
         decided = true;
         resolve();
@@ -140,15 +139,15 @@ export class LocalQueue {
   }
 
   /** Each answer is the time until that node could grant the lock. Late ones may bring a majority nearer. */
-  #plan(answers: WaitReply[], isLook: boolean): void {
+  #plan(answers: WaitReply[], isRecheck: boolean): void {
     const { quorum } = this;
     const delay = answers.map(([ms]) => ms).toSorted((a, b) => a - b)[quorum.majority - 1]!;
-    const interval = (quorum.polling ? pollInterval : lookInterval)(this.queues.size);
-    if (this.#active) return this.lookWithin(interval);
-    // An offer may have been lost with a connection that only looks alive. Rare looks wouldn't show that in time.
-    if (isLook && (delay === 0 || answers.some(([, wasUnknown]) => wasUnknown) || interval > lookInterval(1)))
+    const interval = (quorum.polling ? pollInterval : recheckInterval)(this.queues.size);
+    if (this.#active) return this.recheckWithin(interval);
+    // An offer may have been lost with a connection that only looks alive. Rare rechecks wouldn't show that in time.
+    if (isRecheck && (delay === 0 || answers.some(([, wasUnknown]) => wasUnknown) || interval > recheckInterval(1)))
       quorum.checkListeners();
-    if (delay > 0) this.lookWithin(Math.min(delay, interval));
+    if (delay > 0) this.recheckWithin(Math.min(delay, interval));
     else if (this.#splits === 0) this.#contend();
     else this.#within(pauseAfter(this.#splits), () => (this.#active ? void this.#announce() : this.#contend()));
   }
@@ -158,7 +157,7 @@ export class LocalQueue {
     if (this.#announced)
       this.quorum.poll({ key: this.lock, withWaiters: true, encode: () => ['wait', '0', 0] }, ignore);
     this.#announced = false;
-    this.lookWithin(retryInterval(this.queues.size));
+    this.recheckWithin(retryInterval(this.queues.size));
     this.#tell(error, untold);
   }
 

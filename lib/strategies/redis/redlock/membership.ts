@@ -1,5 +1,6 @@
-import { ignore } from '../connection/reconnecting-client.js';
 import type { StrategyContext } from '../../../core/strategy.js';
+import { clearTimeout, setTimeout } from '../../shared/real-time.js';
+import { Failure, ignore } from '../connection/failures.js';
 import type { Greeting, Node } from './node.js';
 import type { TokenClock } from './token-clock.js';
 
@@ -63,11 +64,11 @@ export class Membership {
       if (!this.duplicate) this.logger.warn(`${duplicate} It gets one vote.`);
       this.duplicate = duplicate;
       node.greeting = undefined;
-      throw new Error(`it is the same server as nodes[${twin}]`);
+      throw new Failure(`it is the same server as nodes[${twin}]`);
     }
     if (node.greeting && node.greeting.id !== greeting.id) {
       const { message } = node.server.commands.unavailable(
-        new Error('it may have lost data, so it has no vote for maxTtl'),
+        new Failure('it may have lost data, so it has no vote for maxTtl'),
       );
       this.logger.warn(message);
     }

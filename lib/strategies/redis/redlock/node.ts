@@ -1,10 +1,9 @@
 import type { Redis } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
+import { failureOfRehearsal, isRefusal, type Rehearsal } from '../connection/failures.js';
+import type { Script, Step } from '../connection/script.js';
+import { ServerConnection, type ServerOptions } from '../connection/server-connection.js';
 import type { Names } from '../names.js';
-import { isRefusal } from '../connection/reconnecting-client.js';
-import type { Script } from '../connection/script.js';
-import { ServerConnection, type ServerOptions, type Step } from '../connection/server-connection.js';
-import { UNDECIDED } from './life.lua.js';
 
 /** A step to put to the nodes. */
 export interface Question extends Pick<Step, 'key' | 'priority' | 'light'> {
@@ -14,13 +13,13 @@ export interface Question extends Pick<Step, 'key' | 'priority' | 'light'> {
   encode(node: Node): (string | number)[] | undefined;
 }
 
-/** What a node says of its present life: the time since it last may have lost data. */
+/** What a node says of its present generation: the time since it last may have lost data. */
 export interface Greeting {
   readonly id: string;
   /** The server's `run_id`, or `''` if it won't tell. */
   readonly run: string;
   readonly origin: 'unknown' | 'founder' | 'latecomer';
-  /** The ids of the lives that the set began with, if this is one of them. */
+  /** The ids of the generations that the set began with, if this is one of them. */
   readonly founders: string;
   readonly token: number;
   readonly micros: number;
@@ -32,10 +31,8 @@ export interface NodeOptions extends Omit<ServerOptions, 'minReplicas' | 'onChan
   admit(node: Node, greeting: Greeting): void;
   /** It has a new connection, has gone out of reach, or its wake-ups have begun or ceased to arrive. */
   onChange(): void;
-  /** It is back from an outage, or in another life, so it may lack locks. */
+  /** It is back from an outage, or in another generation, so it may lack locks. */
   onReturn(): void;
-  /** The node is empty, and nobody has yet decided whether it is new. */
-  onUndecided(): void;
 }
 
 type GreetReply = [id: string, origin: Greeting['origin'], founders: string, token: number, micros: number];
@@ -48,8 +45,8 @@ export class Node {
   #run = '';
   /** Whether it writes each change to disk before it answers. */
   #durable = false;
-  /** The life in which it was last connected, unless it has been out of reach since. */
-  #steadyLife: string | undefined;
+  /** The generation in which it was last connected, unless it has been out of reach since. */
+  #steadyGeneration: string | undefined;
   /** Releases that it may have missed, by attempt. Only attempts that were under way when it failed can be here. */
   readonly #owed = new Map<number, () => void>();
 
@@ -82,14 +79,11 @@ export class Node {
       light,
       encode: () => question.encode(this),
       answered: answered as (reply: unknown) => void,
-      failed: (error) => {
-        if (error.message.includes(UNDECIDED)) this.options.onUndecided();
-        failed(error);
-      },
+      failed,
     });
   }
 
-  /** Asks it again on the present connection, since a flush ends a life without ending a connection. */
+  /** Asks it again on the present connection, since a flush ends a generation without ending a connection. */
   greet(): Promise<Greeting> {
     return new Promise((resolve, reject) =>
       this.send<GreetReply>(
@@ -117,8 +111,10 @@ export class Node {
     const { names } = this.options;
     const keys = [names.counter, names.scratch, names.counter, names.helper(names.scratch, 'waiters')];
     const replies = await script.run(client, keys, [['rehearse'], this.#greetStep()]);
-    for (const reply of replies) if (typeof reply === 'string') throw new Error(reply);
-    this.options.admit(this, this.#greetingOf(replies[1] as GreetReply));
+    const [rehearsal, greeting] = replies as [Rehearsal | string, GreetReply | string];
+    if (rehearsal !== 1) throw typeof rehearsal === 'string' ? new Error(rehearsal) : failureOfRehearsal(rehearsal);
+    if (typeof greeting === 'string') throw new Error(greeting);
+    this.options.admit(this, this.#greetingOf(greeting));
   }
 
   #greetStep(): (string | number)[] {
@@ -130,9 +126,9 @@ export class Node {
   }
 
   #changed(): void {
-    if (this.problem) this.#steadyLife = undefined;
-    else if (this.server.commands.up && this.#steadyLife !== this.greeting?.id) {
-      this.#steadyLife = this.greeting?.id;
+    if (this.problem) this.#steadyGeneration = undefined;
+    else if (this.server.commands.up && this.#steadyGeneration !== this.greeting?.id) {
+      this.#steadyGeneration = this.greeting?.id;
       const owed = [...this.#owed.values()];
       this.#owed.clear();
       for (const pay of owed) pay();

@@ -1,6 +1,6 @@
 import { backOff } from '../../../core/server/back-off.js';
 import { BackendUnavailableError } from '../../../core/errors.js';
-import { afterListening, nextTick } from '../real-timers.js';
+import { afterSilence, nextTick } from '../../shared/real-time.js';
 import type { Node, Question } from './node.js';
 
 /** The state of one question to all nodes. */
@@ -42,12 +42,14 @@ export class Quorum {
   }
 
   checkListeners(): void {
-    for (const { server } of this.nodes) server.checkSubscriber();
+    for (const { server } of this.nodes) server.checkListener();
   }
 
   outage(errors: readonly Error[]): BackendUnavailableError {
     const need = `Redlock needs ${this.majority} of its ${this.nodes.length} nodes.`;
-    return new BackendUnavailableError([need, ...errors.map(({ message }) => message)].join(' '));
+    return new BackendUnavailableError([need, ...errors.map(({ message }) => message)].join(' '), {
+      cause: errors.at(-1)?.cause,
+    });
   }
 
   /** Calls `news` after each answer or failure, at least once, and never before this returns. */
@@ -98,7 +100,7 @@ export class Quorum {
           reject(this.outage(tally.errors));
         } else if (tally.answers.length >= this.majority) {
           consider(tally, tally.pending === 0);
-          if (!decided) endGrace ??= afterListening(grace, () => decided || consider(tally, true));
+          if (!decided) endGrace ??= afterSilence(grace, () => decided || consider(tally, true));
         }
       });
     });

@@ -8,7 +8,7 @@ import { graceAfter, pauseAfter, type Judge, type Quorum } from './quorum.js';
 const MAX_ROUNDS = 40;
 const HISTORY = 32;
 /** How long the other nodes get when the first majority includes one that may have forgotten the record. */
-const RECOLLECTION = 500;
+const OTHER_NODES_TIMEOUT = 500;
 
 /** A record, and the changes that led to it. */
 interface State {
@@ -85,7 +85,11 @@ export class Records {
   /** The latest record of each field that the nodes have. It changes nothing, so it may show a change that is under way. */
   async list(): Promise<[field: string, record: string][]> {
     const judge: Judge<Register[], Register[]> = (replies, last) => (last ? replies.flat() : undefined);
-    const registers = await this.quorum.decide({ key: this.hash, encode: () => ['records'] }, judge, RECOLLECTION);
+    const registers = await this.quorum.decide(
+      { key: this.hash, encode: () => ['records'] },
+      judge,
+      OTHER_NODES_TIMEOUT,
+    );
     const latest = new Map(registers.toSorted((a, b) => a[1] - b[1]).map(([field, , state]) => [field, state]));
     return [...latest].flatMap(([field, state]) => {
       const { record } = JSON.parse(state) as State;
@@ -108,7 +112,11 @@ export class Records {
       const intact = replies.filter((reply) => reply[3] === 1).length;
       return intact >= this.quorum.majority || last ? [...replies] : undefined;
     };
-    const replies = await this.quorum.decide(this.#question(['prepare', field, `${ballot}`]), judge, RECOLLECTION);
+    const replies = await this.quorum.decide(
+      this.#question(['prepare', field, `${ballot}`]),
+      judge,
+      OTHER_NODES_TIMEOUT,
+    );
     return replies && this.#read(replies);
   }
 

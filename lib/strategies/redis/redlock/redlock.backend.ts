@@ -10,16 +10,16 @@ import type {
   TicketObserver,
   TickRecords,
 } from '../../../core/strategy.js';
-import { revocationInterval } from '../intervals.js';
+import { warnOnce } from '../findings.js';
 import { Names, processName } from '../names.js';
 import { CHANNEL } from '../prelude.lua.js';
-import { clearTimeout, setTimeout } from '../real-timers.js';
-import { warnOnce } from '../findings.js';
+import { pollForRevocations } from '../rechecks.js';
 import { Attempt } from './attempt.js';
 import { LocalQueue } from './local-queue.js';
 import { Membership } from './membership.js';
 import { Node, type NodeOptions } from './node.js';
 import { Operations } from './operations.js';
+import { UNDECIDED } from './quarantine.lua.js';
 import { Quorum } from './quorum.js';
 import { Records } from './records.js';
 import { REDLOCK_SCRIPT } from './redlock.lua.js';
@@ -46,13 +46,13 @@ export class RedlockBackend implements Backend, TicketHost {
   /** Those that contend or hold, by attempt. Not a Map, which would carry each into the old generation. */
   readonly #contenders: Record<number, RedlockTicket> = {};
   #attempts = 0;
-  #revocationPoll: NodeJS.Timeout | undefined;
+  readonly #stopPolling = pollForRevocations(() => (this.polling && !this.quorum.problem ? this.#renewAll() : 0));
   #closed = false;
 
   constructor(templates: readonly Redis[], { keyPrefix, namespace, prefix, maxTtl, logger }: RedlockSettings) {
     const names = (this.#names = new Names(keyPrefix, namespace, prefix));
     const name = processName();
-    // Outside the namespace: a new application on servers that are in use is no new set.
+    // The marker is outside the namespace, so that a new application doesn't take nodes that are in use for a new set.
     const marker = `${keyPrefix}{redlock}:node`;
     const options: NodeOptions = {
       script: REDLOCK_SCRIPT,
@@ -68,9 +68,8 @@ export class RedlockBackend implements Backend, TicketHost {
         this.#renewAll();
       },
       onChange: () => {
-        for (const queue of this.#queues.values()) queue.lookWithin(0);
+        for (const queue of this.#queues.values()) queue.recheckWithin(0);
       },
-      onUndecided: () => this.membership.surveySoon(),
     };
     const nodes = templates.map((template) => new Node(template, options));
     this.quorum = new Quorum(nodes);
@@ -83,7 +82,6 @@ export class RedlockBackend implements Backend, TicketHost {
       list: async () => new Map((await jobs.list()).map(([field, record]) => [JSON.parse(field), record])),
     };
     this.operating = new Operations(this.quorum, names);
-    this.#pollForRevocations();
   }
 
   get polling(): boolean {
@@ -97,7 +95,7 @@ export class RedlockBackend implements Backend, TicketHost {
     const queue = this.#queues.get(lock);
     if (request.queue) (queue ?? new LocalQueue(this.quorum, lock, this.#queues)).join(ticket);
     // The nodes keep a process from overtaking the waiters of others, but not its own.
-    else if (queue?.isContended && !this.quorum.problem) ticket.refuse();
+    else if (queue?.isContended && !this.quorum.problem) ticket.deny();
     else ticket.tryOnce();
     return ticket;
   }
@@ -125,7 +123,7 @@ export class RedlockBackend implements Backend, TicketHost {
 
   async close(): Promise<void> {
     this.#closed = true;
-    clearTimeout(this.#revocationPoll);
+    this.#stopPolling();
     for (const ticket of Object.values(this.#contenders)) ticket.stop();
     for (const queue of this.#queues.values()) queue.stop();
     this.membership.close();
@@ -135,7 +133,7 @@ export class RedlockBackend implements Backend, TicketHost {
   attemptFor(ticket: RedlockTicket): Attempt {
     const id = ++this.#attempts;
     this.#contenders[id] = ticket;
-    // One that was between two attempts at the time.
+    // A ticket that was between two attempts when the backend closed has not been stopped yet.
     if (this.#closed) ticket.stop();
     return new Attempt(this.quorum, this.#tokens, id, ticket.lock, ticket.request.ttl);
   }
@@ -147,11 +145,12 @@ export class RedlockBackend implements Backend, TicketHost {
   left(ticket: RedlockTicket): Promise<void> | undefined {
     const queue = this.#queues.get(ticket.lock);
     if (ticket.request.queue) return queue?.leave(ticket);
-    if (ticket.hasAsked) queue?.lookWithin(0);
+    if (ticket.hasAsked) queue?.recheckWithin(0);
     return undefined;
   }
 
   #onMessage(message: string): void {
+    if (message === UNDECIDED) return this.membership.surveySoon();
     if (message.startsWith('revoked ')) return this.#contenders[Number(message.slice('revoked '.length))]?.revoked();
     const [, ms, lock = ''] = /^(\d+) (.*)$/s.exec(message) ?? [];
     this.#queues.get(lock)?.offered(Number(ms));
@@ -162,10 +161,5 @@ export class RedlockBackend implements Backend, TicketHost {
     const holders = Object.values(this.#contenders).filter(({ state }) => state === 'granted');
     for (const holder of holders) holder.renew();
     return holders.length;
-  }
-
-  #pollForRevocations(): void {
-    const holders = this.polling && !this.quorum.problem ? this.#renewAll() : 0;
-    this.#revocationPoll = setTimeout(() => this.#pollForRevocations(), revocationInterval(holders)).unref();
   }
 }

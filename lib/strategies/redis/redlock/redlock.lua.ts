@@ -1,5 +1,5 @@
 import { PRELUDE, STEP_TOOLS } from '../prelude.lua.js';
-import { LIFE } from './life.lua.js';
+import { QUARANTINE, UNDECIDED } from './quarantine.lua.js';
 import { VOTES } from './votes.lua.js';
 import { WAITERS } from './waiters.lua.js';
 
@@ -16,7 +16,7 @@ local function setRegister(hash, field, ...)
 end
 
 -- Promises to ignore lower ballots. Returns { the ballot promised before, the accepted one, its state, intact, now }.
--- A register is intact, 1, on a founder, and once it has been written in this life.
+-- A register is intact, 1, on a founder, and once it has been written in this generation.
 function steps.prepare(hash, field, ballot)
   local refusal = quarantine()
   if refusal then return refusal end
@@ -27,7 +27,7 @@ end
 
 -- Only a node that still remembers this very promise accepts. Returns 1 if it did.
 function steps.accept(hash, field, ballot, state)
-  readLife()
+  readMarker()
   if parseRegister(call('HGET', hash, field)) ~= tonumber(ballot) then return 0 end
   setRegister(hash, field, ballot, ballot, whole(since), state)
   return 1
@@ -52,8 +52,9 @@ end
  *
  * docs/formats/redlock.md describes what is stored, and the messages.
  */
-export const REDLOCK_SCRIPT = `${PRELUDE}${STEP_TOOLS}${LIFE}${WAITERS}${VOTES}${RECORDS}
+export const REDLOCK_SCRIPT = `${PRELUDE}${STEP_TOOLS}${QUARANTINE}${WAITERS}${VOTES}${RECORDS}
 runSteps()
 if counterRaised then call('SET', KEYS[1], whole(counter)) end
+if isUndecided then replies[#batch + 1] = '${UNDECIDED}' end
 return replies
 `;

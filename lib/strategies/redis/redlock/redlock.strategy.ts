@@ -1,6 +1,7 @@
 import type { Redis } from 'ioredis';
 import { InvalidOptionsError } from '../../../core/errors.js';
 import { duration, invalid, optionsOf, type Duration } from '../../../core/option-checks.js';
+import type { Strategy } from '../../../core/strategy.js';
 import {
   ADDRESS_OPTIONS,
   endpointOf,
@@ -9,7 +10,6 @@ import {
   type RedisClient,
 } from '../connection/endpoint.js';
 import { prefixOf } from '../names.js';
-import type { Strategy } from '../../../core/strategy.js';
 import { sameServer } from './membership.js';
 import { RedlockBackend } from './redlock.backend.js';
 import { startUp } from './start-up.js';
@@ -40,19 +40,22 @@ export function redlock(options: RedlockOptions): Strategy {
     name: 'redlock',
     offers: ['holdAtLeast', 'list', 'revoke', 'ticks'],
     maxTtl,
-    async connect({ namespace, idLease = 0, signal, logger }) {
+    async connect(context) {
+      const { namespace, idLease = 0, logger } = context;
+      // A node that has lost its data votes again after maxTtl. By then, every range of ids that it forgot must have passed.
+      if (maxTtl < idLease) {
+        throw new InvalidOptionsError(
+          `redlock() has a maxTtl of ${maxTtl} ms, below snowflake.lease (${idLease} ms), so ids could repeat after nodes lose ` +
+            `their data. Raise maxTtl to ${idLease} or more on every instance, or lower snowflake.lease. If you make no ids, ` +
+            'set snowflake: false.',
+        );
+      }
       const templates = (await Promise.all(endpoints.map((endpoint) => endpoint()))) as Redis[];
       checkIndependent(templates);
       const keyPrefix = keyPrefixOf(templates);
       const backend = new RedlockBackend(templates, { keyPrefix, namespace, prefix, maxTtl, logger });
       try {
-        await startUp(backend, signal, logger);
-        if (maxTtl < idLease) {
-          logger.warn(
-            `redlock() has a maxTtl of ${maxTtl} ms, below snowflake.lease (${idLease} ms), so ids may repeat after nodes ` +
-              'lose their data. Raise maxTtl on every instance, or lower snowflake.lease.',
-          );
-        }
+        await startUp(backend, context);
         return backend;
       } catch (error) {
         await backend.close();

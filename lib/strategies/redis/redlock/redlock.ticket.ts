@@ -1,8 +1,8 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
-import { retryInterval } from '../intervals.js';
-import { clearTimeout, setTimeout } from '../real-timers.js';
-import { ignore } from '../connection/reconnecting-client.js';
+import { clearTimeout, setTimeout } from '../../shared/real-time.js';
+import { ignore } from '../connection/failures.js';
+import { retryInterval } from '../rechecks.js';
 import { TicketBase } from '../ticket-base.js';
 import type { Attempt, Refusal } from './attempt.js';
 import { graceAfter, pauseAfter, type Quorum } from './quorum.js';
@@ -27,7 +27,6 @@ export class RedlockTicket extends TicketBase {
   #timer: NodeJS.Timeout | undefined;
   /** Each settles a renewal that is under way. */
   #renewals: (() => void)[] = [];
-  #releaseUntil: number | undefined;
 
   constructor(
     private readonly host: TicketHost,
@@ -76,7 +75,7 @@ export class RedlockTicket extends TicketBase {
         if (!refusal) return;
         const { obstacles, conclusive } = refusal;
         const seen = obstacles.some((obstacle) => met.includes(obstacle)) ? sightings + 1 : 1;
-        if (conclusive || seen === MAX_SIGHTINGS || splits === MAX_SPLITS) return this.refuse();
+        if (conclusive || seen === MAX_SIGHTINGS || splits === MAX_SPLITS) return this.deny();
         again(pauseAfter(splits + 1), () => this.tryOnce(splits + 1, obstacles, seen));
       },
       (error) => {
@@ -86,8 +85,8 @@ export class RedlockTicket extends TicketBase {
     );
   }
 
-  refuse(): void {
-    this.state = 'refused';
+  deny(): void {
+    this.state = 'denied';
     this.observer.busy();
   }
 
@@ -107,7 +106,7 @@ export class RedlockTicket extends TicketBase {
     return released ?? left ?? Promise.resolve();
   }
 
-  /** Ends its timers and its news, and leaves the nodes as they are. */
+  /** Stops its timers and its reports to the observer, and leaves the nodes as they are. */
   stop(): void {
     this.state = 'released';
     clearTimeout(this.#timer);
@@ -145,9 +144,7 @@ export class RedlockTicket extends TicketBase {
     attempt.release().catch(ignore);
   }
 
-  /** A refusal can be for good, and in time the lease runs out by itself. */
   readonly #releaseFailed = (error: unknown): void => {
-    const now = performance.now();
-    if (now < (this.#releaseUntil ??= Math.max(now + this.request.ttl, this.keepUntil))) throw error;
+    if (this.isReleaseWorthRepeating()) throw error;
   };
 }

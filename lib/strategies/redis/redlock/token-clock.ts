@@ -1,5 +1,5 @@
 /** A reading of a node's clock is carried forward for this many ms at most, so that our own drift can't add up. */
-const READING_LIFE = 10_000;
+const MAX_READING_AGE = 10_000;
 
 /**
  * Guesses the next fencing token, which follows the nodes' clocks in microseconds. A guess that a majority records with
@@ -23,7 +23,10 @@ export class TokenClock {
   }
 
   propose(): number {
-    return (this.last = Math.max(this.last + 1, this.#after(Math.min(performance.now() - this.#readAt, READING_LIFE))));
+    return (this.last = Math.max(
+      this.last + 1,
+      this.#after(Math.min(performance.now() - this.#readAt, MAX_READING_AGE)),
+    ));
   }
 
   #after(ms: number): number {

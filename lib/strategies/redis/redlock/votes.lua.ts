@@ -32,7 +32,7 @@ function steps.acquire(lock, id, ttl, proposed, rank)
   return { 1, tonumber(proposed), micros() }
 end
 
--- Renews the lease and records its token. Returns 1, or 0 if the lock isn't the caller's here.
+-- Renews the grant and records its token. Returns 1, or 0 if the lock isn't the caller's here.
 function steps.extend(lock, id, ttl, token)
   local stored, owner = parse(call('GET', lock))
   if owner ~= id .. ':' .. caller then return owner == id .. ':revoked:' .. caller and ${REVOKED} or 0 end
@@ -80,7 +80,7 @@ function steps.inspect(lock)
   return { countWaiting(lock), string.sub(value, 1, 500), now() + call('PTTL', lock) }
 end
 
--- Marks the attempt that inspect has shown, and tells it. Its lease stands until it lets go. Returns 1.
+-- Marks the attempt that inspect has shown, and tells it. Its grant stands until it lets go. Returns 1.
 function steps.revoke(lock, token, id, process)
   local stored, owner = parse(call('GET', lock))
   local revoked = id .. ':revoked:' .. process

@@ -1,7 +1,7 @@
 /** The processes that wait for a lock, and whose turn it is. */
 export const WAITERS = `
 -- For how many ms a free lock is saved for the process whose turn it is.
-local PATIENCE = 500
+local TURN_TIMEOUT = 500
 
 local function comesFirst(a, b)
   return a.rank < b.rank or (a.rank == b.rank and a.process < b.process)
@@ -32,13 +32,13 @@ local function waitersOf(lock)
   return waiters
 end
 
--- Tells a process to look within ms. One that has stopped listening loses its place.
+-- Tells a process to recheck within ms. One that has stopped listening loses its place.
 local function tell(lock, waiter, ms)
   if waiter.polls or publish(waiter.process, whole(ms) .. ' ' .. lock) ~= 0 then return true end
   forget(lock, waiter.process)
 end
 
--- Offers a lock that is free in ms to the first process that is ahead of the caller's rank. The second one looks in
+-- Offers a lock that is free in ms to the first process that is ahead of the caller's rank. The second one rechecks in
 -- case the first is frozen. Returns for how long the offer stands, or nothing if nobody is ahead.
 local function offer(lock, ms, rank)
   local own, stands = { rank = tonumber(rank) or math.huge, process = caller }, nil
@@ -50,7 +50,7 @@ local function offer(lock, ms, rank)
     elseif stands then
       if tell(lock, waiter, stands) then break end
     elseif tell(lock, waiter, ms) then
-      stands = math.min(waiter.goneAt - now(), ms + PATIENCE)
+      stands = math.min(waiter.goneAt - now(), ms + TURN_TIMEOUT)
       waiter.goneAt = now() + stands
       remember(lock, waiter)
     end

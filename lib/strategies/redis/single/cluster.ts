@@ -1,12 +1,13 @@
 import slotOf from 'cluster-key-slot';
 import type { Cluster, ClusterNode } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
-import { copyCluster } from '../connection/cluster-client.js';
-import { unavailable } from '../connection/reconnecting-client.js';
-import { ServerConnection, type ServerOptions, type Step } from '../connection/server-connection.js';
+import { clearInterval, now, setInterval, setTimeout } from '../../shared/real-time.js';
+import { copyCluster, seedsOf } from '../connection/cluster-client.js';
+import { Failure, unavailable, UNSERVED_HASH_SLOT } from '../connection/failures.js';
+import type { Step } from '../connection/script.js';
+import { ServerConnection, type ServerOptions } from '../connection/server-connection.js';
 import type { Names } from '../names.js';
-import { slotTagOf } from './slot-tags.js';
-import type { Topology } from './topology.js';
+import { hashSlotTagOf, type Topology } from './topology.js';
 
 /** A redirected step is tried again this often, this many milliseconds apart, before it counts as failed. */
 const REDIRECTS = 30;
@@ -15,7 +16,7 @@ const REDIRECT_DELAY = 25;
 const REFRESH_INTERVAL = 5000;
 
 /**
- * A Redis Cluster. ioredis only keeps the map of slots: its own routing resends and reorders commands, and can't put a
+ * A Redis Cluster. ioredis only keeps the map of hash slots: its own routing resends and reorders commands, and can't put a
  * WAIT behind a write. Replicas are connected too, so that a promoted one already counts this process as listening.
  */
 export class ClusterTopology implements Topology {
@@ -25,7 +26,7 @@ export class ClusterTopology implements Topology {
   readonly #redirects = new WeakMap<Step, number>();
   readonly #name: string;
   readonly #refresher: NodeJS.Timeout;
-  /** Each slot's master, as of the last map. */
+  /** Each hash slot's master, as of the last map. */
   #masters: (string | undefined)[] = [];
   #mapError: unknown;
   #refreshedAt = -Infinity;
@@ -62,11 +63,11 @@ export class ClusterTopology implements Topology {
   }
 
   counterOf(key: string): string {
-    return this.names.counterTagged(slotTagOf(key));
+    return this.names.counterTagged(hashSlotTagOf(key));
   }
 
   /**
-   * A node that is giving a slot away refuses a script if a declared key is missing. The last of these never exists, so
+   * A node that is giving a hash slot away refuses a script if a declared key is missing. The last of these never exists, so
    * a step neither sees half of a lock's keys, nor is stopped half-way for touching one that it has just deleted.
    */
   helpersOf(lock: string): string[] {
@@ -78,7 +79,8 @@ export class ClusterTopology implements Topology {
     if (server?.reachable) return server.send(step);
     this.#redirect(
       [step],
-      server?.problem ?? unavailable(this.#name, this.#mapError ?? new Error('no node serves the slot')),
+      server?.problem ??
+        unavailable(this.#name, this.#mapError ?? new Failure('no node serves the hash slot', UNSERVED_HASH_SLOT)),
     );
   }
 
@@ -107,7 +109,7 @@ export class ClusterTopology implements Topology {
 
     const before = this.#masters;
     this.#masters = this.#map.slots.map((addresses) => addresses[0]);
-    // A slot's new master may not have all that the old one had, and nothing need have disconnected.
+    // A hash slot's new master may not have all that the old one had, and nothing need have disconnected.
     for (const address of new Set(this.#masters.filter((master, slot) => master !== before[slot]))) {
       const server = this.#servers.get(address!);
       if (server?.commands.up) this.options.onChange(server);
@@ -115,9 +117,8 @@ export class ClusterTopology implements Topology {
   }
 
   #refresh(): void {
-    const now = performance.now();
-    if (this.#closed || this.#map.status !== 'ready' || now - this.#refreshedAt < 4 * REDIRECT_DELAY) return;
-    this.#refreshedAt = now;
+    if (this.#closed || this.#map.status !== 'ready' || now() - this.#refreshedAt < 4 * REDIRECT_DELAY) return;
+    this.#refreshedAt = now();
     this.#map.refreshSlotsCache((error) => {
       if (!error || this.#closed || this.#map.status !== 'ready') return;
       // No known node answers. They may have moved, so the start-up nodes are looked up again and tried with them.
@@ -127,7 +128,7 @@ export class ClusterTopology implements Topology {
     });
   }
 
-  /** None of these steps has run. A slot that is being moved serves none until the move is over. */
+  /** None of these steps has run. A hash slot that is being moved serves none until the move is over. */
   #redirect(steps: Step[], error: BackendUnavailableError): void {
     this.#refresh();
     setTimeout(() => {
@@ -139,11 +140,6 @@ export class ClusterTopology implements Topology {
       }
     }, REDIRECT_DELAY);
   }
-}
-
-/** The list that `cluster` connects to first. ioredis has no public way to read it. */
-function seedsOf(cluster: Cluster): ClusterNode[] {
-  return (cluster as unknown as { startupNodes: ClusterNode[] }).startupNodes;
 }
 
 /** A start-up node is a port, a `{ host, port }`, or a URL that may hold a password. */

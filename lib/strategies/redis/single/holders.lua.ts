@@ -18,8 +18,8 @@ end
 -- The token with which owner holds the lock, if it does.
 local function tokenOf(lock, value, owner)
   if hasShares(value) then
-    local leaseEnd = tonumber(call('ZSCORE', helper(lock, 'shares'), owner))
-    return leaseEnd and leaseEnd > now() and tonumber(call('HGET', helper(lock, 'tokens'), owner))
+    local expiry = tonumber(call('ZSCORE', helper(lock, 'shares'), owner))
+    return expiry and expiry > now() and tonumber(call('HGET', helper(lock, 'tokens'), owner))
   end
   local token, holder = exclusiveHolder(value)
   return holder == owner and token
@@ -49,7 +49,7 @@ local function fitToShares(lock)
   end
 end
 
-local function leaseShare(lock, owner, ttl)
+local function extendShare(lock, owner, ttl)
   call('ZADD', helper(lock, 'shares'), whole(now() + tonumber(ttl) + 1), owner)
   fitToShares(lock)
 end
@@ -61,7 +61,7 @@ local function extend(lock, value, owner, ms)
   -- Some servers let a key expire in the middle of a script.
   if not hasShares(value) then return call('PEXPIRE', lock, ms) == 1 and token end
   writeEvenIfFull(lock)
-  leaseShare(lock, owner, ms)
+  extendShare(lock, owner, ms)
   return call('EXISTS', lock) == 1 and token
 end
 
@@ -82,7 +82,7 @@ local function grant(lock, owner, ttl, kind)
       call('DEL', helper(lock, 'shares'), helper(lock, 'tokens'))
     end
     call('HSET', helper(lock, 'tokens'), owner, whole(token))
-    leaseShare(lock, owner, ttl)
+    extendShare(lock, owner, ttl)
   end
   granted = true
   return token

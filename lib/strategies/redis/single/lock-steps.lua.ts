@@ -2,14 +2,15 @@
 export const POLL_GRACE = 2000;
 const SEEN_SLACK = 100;
 
-/** The steps in the life of a request. */
+/** The steps of a request, from the queue to its release. */
 export const LOCK_STEPS = `
 -- Has the caller count as waiting for about seenFor ms, and as polling for pollFor. Returns whether it was seen before.
 local function markSeen(lock, seenFor, pollFor, isNewQueue)
   local seen, wanted = helper(lock, 'seen'), now() + seenFor
   local known = tonumber(call('ZSCORE', seen, caller)) or 0
   if pollFor > 0 then call('ZADD', seen, whole(now() + pollFor), 'polls:' .. caller) end
-  -- A little less will do, which spares most writes. With any more, a frozen process would outlast its grant and get another.
+  -- Skip the write if the stored time is within ${SEEN_SLACK} ms of the new one. It must never be later, or a frozen process
+  -- would count as seen after its grant has expired, and get another.
   local isDue = known < wanted - ${SEEN_SLACK}
   if isDue then call('ZADD', seen, whole(wanted), caller) end
   if isDue or isNewQueue then
@@ -21,9 +22,9 @@ local function markSeen(lock, seenFor, pollFor, isNewQueue)
 end
 
 -- Returns the token of a new grant, or { 'held', token }, { 'busy' }, { 'again' }, or
---   { 'queued', ms to the next look, 1 if no message would reach the caller, where to go on sweeping or -1 }.
+--   { 'queued', ms to the next recheck, 1 if no message would reach the caller, where to go on sweeping or -1 }.
 -- It is 'joined' instead of 'queued' if the caller's other places may be gone. With no seenFor, it only tries.
-local function acquire(isLook, lock, id, ttl, seenFor, pollFor, kind, limit)
+local function acquire(isRecheck, lock, id, ttl, seenFor, pollFor, kind, limit)
   local owner, queue = id .. ':' .. caller, helper(lock, 'queue')
   pollFor, kind, limit = pollFor or 0, kind or 'exclusive', limit or '1'
   local value, unfinished = call('GET', lock), false
@@ -37,16 +38,16 @@ local function acquire(isLook, lock, id, ttl, seenFor, pollFor, kind, limit)
   if not last and allows(lock, value, kind, limit) then return grant(lock, owner, ttl, kind) end
   if seenFor == 0 then return { unfinished and 'again' or 'busy' } end
 
-  if isLook then writeEvenIfFull(queue) end
+  if isRecheck then writeEvenIfFull(queue) end
   local entry = kind .. ' ' .. limit .. ' ' .. ttl .. ' ' .. owner
   local added = call('ZADD', queue, 'NX', whole((last or 0) + 1), entry) == 1
   local unheard = not isSeenListening(caller)
   if unheard then pollFor = math.max(pollFor, ${POLL_GRACE}) end
-  local joined = not markSeen(lock, seenFor, pollFor, not last) or (isLook and added)
-  local someLeft = (joined or isLook) and forgetUnseen(lock)
+  local joined = not markSeen(lock, seenFor, pollFor, not last) or (isRecheck and added)
+  local someLeft = (joined or isRecheck) and forgetUnseen(lock)
   return {
     joined and 'joined' or 'queued',
-    unfinished and 0 or nextLook(lock, value),
+    unfinished and 0 or nextRecheck(lock, value),
     unheard and 1 or 0,
     someLeft and sweep(lock, 0) or -1,
   }
@@ -57,7 +58,7 @@ function steps.acquire(...)
 end
 
 -- The same for a request that should have its place already.
-function steps.look(...)
+function steps.recheck(...)
   return acquire(true, ...)
 end
 

@@ -55,14 +55,14 @@ end
  *     the lock   "nd1 <token> <owner>", "nd1 shared" or "nd1 limited"; anything else is another client's lock
  *     queue      "<kind> <limit> <ttl> <owner>", scored in order of arrival
  *     seen       the processes that wait, scored by when each counts as gone; "polls:<process>" for one that can't be woken
- *     shares     the owners of a shared or limited lock, scored by when each lease ends
- *     tokens     their fencing tokens; or, for a holder with a long holdAtLeast, its token and when its own lease ends
+ *     shares     the owners of a shared or limited lock, scored by when each expires
+ *     tokens     their fencing tokens; or, for a holder with a long holdAtLeast, its token and when its own ttl ends
  *     result     what `once` has stored
  *
  * A revoked holder is "<id>:revoked:<process>", and a lease "<id>:lease:<secret>:<process>". No version of this script
  * takes either for the owner, so every renewal is refused. A 0 before the token says that `forget` came during this grant.
  *
- * A process is sent "<id> <token> <lock>" for a grant, "0 <ms> <lock>" to look again within that time, and "revoked <id>".
+ * A process is sent "<id> <token> <lock>" for a grant, "0 <ms> <lock>" to recheck within that time, and "revoked <id>".
  * The caller's own grants aren't published: they follow the replies to its steps, which is quicker.
  */
 export const LOCK_SCRIPT = `${PRELUDE}${TOKENS}${SHORT_CUT}${STEP_TOOLS}${HOLDERS}${QUEUE}${LOCK_STEPS}

@@ -1,9 +1,9 @@
 import type { Redis } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { Names } from '../names.js';
-import { ServerConnection, type ServerOptions, type Step } from '../connection/server-connection.js';
-import { slotTagOf } from './slot-tags.js';
-import type { Topology } from './topology.js';
+import type { Step } from '../connection/script.js';
+import { ServerConnection, type ServerOptions } from '../connection/server-connection.js';
+import { hashSlotTagOf, type Topology } from './topology.js';
 
 /** It writes, since some servers let a script read what it may not write. */
 const TOUCH_UNDECLARED_KEY = "return redis.call('DEL', ARGV[1])";
@@ -28,7 +28,7 @@ export class OneEndpoint implements Topology {
         ...options,
         probeKey: names.scratch,
         prepare: (client) => this.#prepare(client),
-        onRefused: (steps, error) => this.#resendBySlot(steps, error),
+        onRefused: (steps, error) => this.#resendByHashSlot(steps, error),
       }),
     ];
   }
@@ -46,7 +46,7 @@ export class OneEndpoint implements Topology {
   }
 
   counterOf(key: string): string {
-    return this.#sharded ? this.names.counterTagged(slotTagOf(key)) : this.names.counter;
+    return this.#sharded ? this.names.counterTagged(hashSlotTagOf(key)) : this.names.counter;
   }
 
   helpersOf(lock: string): string[] | undefined {
@@ -72,7 +72,7 @@ export class OneEndpoint implements Topology {
     this.#needsDeclaring = await refused;
   }
 
-  #resendBySlot(steps: Step[], error: Error): boolean {
+  #resendByHashSlot(steps: Step[], error: Error): boolean {
     if (!/\bCROSSSLOT\b/.test(error.message)) return false;
     this.#sharded = true;
     if (steps.every(({ key, counter }) => counter === this.counterOf(key))) return false;

@@ -7,8 +7,8 @@ local function partsOf(owner)
   return id, state, process or rest
 end
 
--- When the exclusive holder's own lease ends, if holdAtLeast has the key outlast it.
-local function ownLeaseEnd(lock, token)
+-- When the exclusive holder's own ttl ends, if holdAtLeast has the key outlast it.
+local function ownExpiry(lock, token)
   return tonumber(call('HGET', helper(lock, 'tokens'), whole(token)))
 end
 
@@ -16,7 +16,7 @@ end
 local function keptAs(lock, token, owner)
   local id, state = partsOf(owner)
   if state == 'lease' then return state end
-  if id == '0' or (ownLeaseEnd(lock, token) or math.huge) <= now() then return 'holdAtLeast' end
+  if id == '0' or (ownExpiry(lock, token) or math.huge) <= now() then return 'holdAtLeast' end
   return nil
 end
 
@@ -115,7 +115,7 @@ function steps.changeLease(lock, token, secret, ms)
   return 1
 end
 
--- Marks the holder that inspect has shown, and tells it. Its lease stands until it lets go.
+-- Marks the holder that inspect has shown, and tells it. Its grant stands until it lets go.
 function steps.revoke(lock, token, owner)
   local value, id, _, process = call('GET', lock), partsOf(owner)
   local revoked = id .. ':revoked:' .. process
@@ -123,9 +123,9 @@ function steps.revoke(lock, token, owner)
   writeEvenIfFull(lock)
   if hasShares(value) then
     if tokenOf(lock, value, owner) ~= token then return 1 end
-    local leaseEnd = tonumber(call('ZSCORE', helper(lock, 'shares'), owner))
+    local expiry = tonumber(call('ZSCORE', helper(lock, 'shares'), owner))
     dropShare(lock, owner)
-    call('ZADD', helper(lock, 'shares'), whole(leaseEnd), revoked)
+    call('ZADD', helper(lock, 'shares'), whole(expiry), revoked)
     call('HSET', helper(lock, 'tokens'), revoked, whole(token))
     fitToShares(lock)
   else
@@ -136,12 +136,12 @@ function steps.revoke(lock, token, owner)
       free(lock)
       return 1
     end
-    local leaseEnd = ownLeaseEnd(lock, token)
-    if leaseEnd then left = leaseEnd - now() end
+    local expiry = ownExpiry(lock, token)
+    if expiry then left = expiry - now() end
     if left < 0 then return 'it has no expiry, so a holder that is out of reach would never lose it' end
     call('DEL', helper(lock, 'tokens'))
     setHolder(lock, token, revoked, left + 1)
-    if leaseEnd then announceExpiry(lock, left + 1) end
+    if expiry then announceExpiry(lock, left + 1) end
   end
   publish(process, 'revoked ' .. id)
   return 1
@@ -185,9 +185,9 @@ function steps.inspect(lock, from, cursor)
     local owners
     owners, state[3] = sharers(lock, cursor)
     for _, sharer in ipairs(owners) do
-      local leaseEnd = tonumber(call('ZSCORE', helper(lock, 'shares'), sharer)) or 0
-      local shareToken = leaseEnd > now() and tonumber(call('HGET', helper(lock, 'tokens'), sharer))
-      if shareToken then state[#state + 1] = { value:sub(5), leaseEnd, shareToken, sharer } end
+      local expiry = tonumber(call('ZSCORE', helper(lock, 'shares'), sharer)) or 0
+      local shareToken = expiry > now() and tonumber(call('HGET', helper(lock, 'tokens'), sharer))
+      if shareToken then state[#state + 1] = { value:sub(5), expiry, shareToken, sharer } end
     end
   elseif value then
     state[4] = {}

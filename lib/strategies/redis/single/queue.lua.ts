@@ -22,7 +22,7 @@ local function presenceOf(lock, process)
   if pollsUntil and pollsUntil > now() then return 'polls' end
   local listening = isSeenListening(process)
   if listening then return 'listens' end
-  -- The caller may have fewer rights than that process, which then finds its turn at its next look.
+  -- The caller may have fewer rights than that process, which then finds its turn at its next recheck.
   return listening == nil and not pollsUntil and 'polls' or 'gone'
 end
 
@@ -37,8 +37,8 @@ local function forgetUnseen(lock)
   return found
 end
 
--- An expiry wakes nobody. A process looks again within a third of the time for which it is seen, so those who
--- would sleep through the end of a lease of ms are told.
+-- An expiry wakes nobody. A process rechecks within a third of the time for which it is seen, so those who
+-- would sleep through the end of a ttl of ms are told.
 local function announceExpiry(lock, ms)
   for _, process in ipairs(call('ZRANGEBYSCORE', helper(lock, 'seen'), whole(now() + 3 * ms), '+inf')) do
     if not match(process, '^polls:') then publish(process, format('0 %d ', ms) .. lock) end
@@ -61,7 +61,7 @@ local function sweep(lock, from)
     local process = processOf(entry)
     if present[process] == nil then
       present[process] = isSeen(lock, process)
-      -- Its next look then tells it that its places are gone.
+      -- Its next recheck then tells it that its places are gone.
       if not present[process] then call('ZREM', helper(lock, 'seen'), process) end
     end
     if not present[process] then dead[#dead + 1] = entry end
@@ -109,7 +109,7 @@ local function handOver(lock, id, process, ttl, kind)
 end
 
 -- Hands the lock on from the head of the queue, dropping the dead. A process that polls takes its turn itself, so a
--- dead one never gets a whole lease. Returns true if it stopped to let other scripts in.
+-- dead one never gets a whole ttl. Returns true if it stopped to let other scripts in.
 local function advance(lock)
   local queue, shortest, unfinished = helper(lock, 'queue'), math.huge, false
   local turns = 0
@@ -148,8 +148,8 @@ local function advance(lock)
   return unfinished
 end
 
--- When a waiter should look again: at the next expiry, or soon behind another client, whose release wakes nobody.
-local function nextLook(lock, value)
+-- When a waiter should recheck: at the next expiry, or soon behind another client, whose release wakes nobody.
+local function nextRecheck(lock, value)
   if hasShares(value) then
     local first = call('ZRANGEBYSCORE', helper(lock, 'shares'), '(' .. whole(now()), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
     return (tonumber(first[2]) or now()) - now() + 1

@@ -11,11 +11,12 @@ import type {
   TicketObserver,
   TickRecords,
 } from '../../../core/strategy.js';
-import { retryInterval, revocationInterval } from '../intervals.js';
+import { clearTimeout, setTimeout } from '../../shared/real-time.js';
+import { failureOfRehearsal, ignore, type Rehearsal } from '../connection/failures.js';
+import type { ServerConnection, ServerOptions } from '../connection/server-connection.js';
 import { processName, type Names } from '../names.js';
 import { CHANNEL } from '../prelude.lua.js';
-import { ignore } from '../connection/reconnecting-client.js';
-import type { ServerConnection, ServerOptions } from '../connection/server-connection.js';
+import { pollForRevocations, retryInterval } from '../rechecks.js';
 import { ClusterTopology } from './cluster.js';
 import { LOCK_SCRIPT } from './lock.lua.js';
 import { OneEndpoint } from './one-endpoint.js';
@@ -26,7 +27,7 @@ import type { Topology } from './topology.js';
 import { WaitingRooms } from './waiting-room.js';
 
 /** How many keys start-up tries, to reach every shard. */
-const SLOT_SAMPLES = 32;
+const SHARD_SAMPLES = 32;
 
 /** One application's locks and worker slots on a Redis master or Cluster. */
 export class RedisBackend implements Backend, TicketHost {
@@ -41,7 +42,7 @@ export class RedisBackend implements Backend, TicketHost {
   readonly #unanswered = new Set<RedisTicket>();
   #retry: NodeJS.Timeout | undefined;
   #retryDelay = retryInterval(0);
-  #revocationPoll: NodeJS.Timeout;
+  readonly #stopPolling = pollForRevocations(() => this.#renewWithoutWakeUps());
   #lastId = 0;
 
   readonly results: Results = {
@@ -99,7 +100,7 @@ export class RedisBackend implements Backend, TicketHost {
       minReplicas,
       onNoWakeUps,
       onMessage: (message, server) => this.#onMessage(message, server),
-      onChange: (server) => this.#recheck(server),
+      onChange: (server) => this.#askAgainOn(server),
     };
     this.confirms = minReplicas > 0;
     this.topology = template.isCluster
@@ -108,7 +109,6 @@ export class RedisBackend implements Backend, TicketHost {
     this.rooms = new WaitingRooms(this.topology);
     this.runner = new StepRunner(this.topology, names);
     this.operating = new Operations(this.topology, names, this.runner, this.confirms);
-    this.#revocationPoll = setTimeout(() => this.#pollForRevocations(), revocationInterval(0)).unref();
   }
 
   get polling(): boolean {
@@ -136,16 +136,17 @@ export class RedisBackend implements Backend, TicketHost {
 
   async ping(key = 'ping'): Promise<void> {
     const lock = this.names.lock(key);
-    this.topology.serverOf(lock)?.checkSubscriber();
+    this.topology.serverOf(lock)?.checkListener();
     await this.runner.onLock(lock, ['ping']);
   }
 
   /** Rejects if scripts may not run some of the commands that locks need, or the server doesn't serve every key. */
   async rehearse(): Promise<void> {
     const { scratch } = this.names;
-    await this.runner.onLock(scratch, ['rehearse'], { unconfirmed: true });
+    const reply = await this.runner.onLock<Rehearsal>(scratch, ['rehearse'], { unconfirmed: true });
+    if (reply !== 1) throw this.topology.serverOf(scratch)!.commands.unavailable(failureOfRehearsal(reply));
     // One node of a Cluster may have served every key so far by chance.
-    const spread = Array.from({ length: SLOT_SAMPLES }, (_, index) => `${scratch}-${index}`);
+    const spread = Array.from({ length: SHARD_SAMPLES }, (_, index) => `${scratch}-${index}`);
     await Promise.all(spread.map((lock) => this.runner.onLock(lock, ['inspect', -1, ''], { unconfirmed: true })));
   }
 
@@ -171,7 +172,7 @@ export class RedisBackend implements Backend, TicketHost {
   async close(): Promise<void> {
     for (const ticket of Object.values(this.#tickets)) ticket.state = 'released';
     clearTimeout(this.#retry);
-    clearTimeout(this.#revocationPoll);
+    this.#stopPolling();
     this.rooms.close();
     this.topology.close();
   }
@@ -216,8 +217,8 @@ export class RedisBackend implements Backend, TicketHost {
     if (ticket) return ticket.handedOver(Number(figure));
     // A Cluster repeats each message on every node.
     if (server !== this.topology.serverOf(lock)) return;
-    if (id === '0') return this.rooms.open(lock).lookWithin(Number(figure) + 1);
-    // The request reached the server after its release. If this fails too, the lease runs out.
+    if (id === '0') return this.rooms.open(lock).recheckWithin(Number(figure) + 1);
+    // The request reached the server after its release. If this fails too, the grant expires.
     const giveBack = (): unknown =>
       this.runner
         .onLock(lock, ['release', id], { priority: 'release', unconfirmed: true })
@@ -225,8 +226,8 @@ export class RedisBackend implements Backend, TicketHost {
     giveBack();
   }
 
-  /** The server may have lost or moved things while a connection was down. If it still is, this tells the tickets. */
-  #recheck(server: ServerConnection): void {
+  /** The server may have lost or moved locks while a connection was down. If it is still down, the tickets hear so this way. */
+  #askAgainOn(server: ServerConnection): void {
     this.#retryDelay = retryInterval(0);
     for (const ticket of Object.values(this.#tickets)) {
       if (this.topology.serverOf(ticket.lock) !== server) continue;
@@ -235,14 +236,14 @@ export class RedisBackend implements Backend, TicketHost {
     }
   }
 
-  #pollForRevocations(): void {
+  /** Returns how many holders no message would reach. */
+  #renewWithoutWakeUps(): number {
     const isDeaf = (server: ServerConnection | undefined): boolean => !!server?.reachable && !server.wakeUps;
-    const holders = [...this.topology.servers].some(isDeaf)
-      ? Object.values(this.#tickets).filter(
-          ({ state, lock }) => state === 'granted' && isDeaf(this.topology.serverOf(lock)),
-        )
-      : [];
+    if (![...this.topology.servers].some(isDeaf)) return 0;
+    const holders = Object.values(this.#tickets).filter(
+      ({ state, lock }) => state === 'granted' && isDeaf(this.topology.serverOf(lock)),
+    );
     for (const holder of holders) holder.renew();
-    this.#revocationPoll = setTimeout(() => this.#pollForRevocations(), revocationInterval(holders.length)).unref();
+    return holders.length;
   }
 }

@@ -1,10 +1,10 @@
 import { integer, optionsOf } from '../../../core/option-checks.js';
 import type { Strategy } from '../../../core/strategy.js';
 import { ADDRESS_OPTIONS, endpointOf, type RedisAddress } from '../connection/endpoint.js';
+import { untilConnected } from '../connection/failures.js';
+import { warnOfEviction, warnOnce } from '../findings.js';
 import { Names, prefixOf } from '../names.js';
 import { RedisBackend } from './redis.backend.js';
-import { untilReady } from '../connection/start-up.js';
-import { warnOfEviction, warnOnce } from '../findings.js';
 
 /** The options of `redis()`: an address, as a `url`, a `client` or ioredis's options, and these two. */
 export interface RedisStrategyOptions extends RedisAddress {
@@ -43,7 +43,7 @@ export function redis(options: RedisStrategyOptions): Strategy {
         await warnOfEviction(topology.servers, logger);
       };
       try {
-        await untilReady(attempt, signal);
+        await untilConnected(signal, attempt);
         return backend;
       } catch (error) {
         await backend.close();

@@ -1,8 +1,8 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
-import { ignore } from '../connection/reconnecting-client.js';
-import type { Step } from '../connection/server-connection.js';
+import { ignore } from '../connection/failures.js';
+import type { Step } from '../connection/script.js';
 import { TicketBase } from '../ticket-base.js';
 import type { StepRunner } from './step-runner.js';
 import type { Topology } from './topology.js';
@@ -24,7 +24,7 @@ export interface TicketHost {
   forget(ticket: RedisTicket): void;
 }
 
-type QueuedReply = [status: 'queued' | 'joined', nextLook: number, unheard: 0 | 1, sweepFrom: number];
+type QueuedReply = [status: 'queued' | 'joined', nextRecheck: number, unheard: 0 | 1, sweepFrom: number];
 type AcquireReply = number | ['held', number] | ['busy'] | ['again'] | ['found', string] | QueuedReply;
 type RenewReply = number | ['revoked'];
 type StoreReply = [outcome: 'stored' | 'forgotten' | 'lost', unfinished?: 0 | 1];
@@ -48,7 +48,6 @@ export class RedisTicket extends TicketBase implements Waiter {
   #isGivingUp = false;
   #lease: { readonly secret: string; confirmed: boolean } | undefined;
   #releaseAnswered = false;
-  #releaseUntil: number | undefined;
 
   constructor(
     private readonly host: TicketHost,
@@ -62,8 +61,8 @@ export class RedisTicket extends TicketBase implements Waiter {
     super(lock, request, observer);
   }
 
-  ask(isLook = false): void {
-    if (this.state === 'asking' && this.#asksInFlight === 0) this.#sendAcquire(isLook);
+  ask(isRecheck = false): void {
+    if (this.state === 'asking' && this.#asksInFlight === 0) this.#sendAcquire(isRecheck);
   }
 
   askAgain(): void {
@@ -178,16 +177,16 @@ export class RedisTicket extends TicketBase implements Waiter {
     this.host.forget(this);
   }
 
-  #sendAcquire(isLook: boolean, priority?: 'repeat'): void {
+  #sendAcquire(isRecheck: boolean, priority?: 'repeat'): void {
     this.#asksInFlight++;
     this.#send({
       priority,
       helpers: this.found && this.host.runner.withResult(this.lock),
       grantsNothing: this.found && isFound,
-      encode: () => (this.state === 'asking' ? this.#acquireStep(isLook) : undefined),
+      encode: () => (this.state === 'asking' ? this.#acquireStep(isRecheck) : undefined),
       answered: (reply, sentAt) => {
         this.#asksInFlight--;
-        this.#acquired(reply as AcquireReply, sentAt, isLook);
+        this.#acquired(reply as AcquireReply, sentAt, isRecheck);
       },
       failed: (error, since) => {
         this.#asksInFlight--;
@@ -198,7 +197,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     });
   }
 
-  #acquireStep(isLook: boolean): (string | number)[] {
+  #acquireStep(isRecheck: boolean): (string | number)[] {
     const { ttl, kind, limit, queue } = this.request;
     this.#firstSentAt ??= performance.now();
     this.#timesSent++;
@@ -206,13 +205,13 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (this.found) return ['resultOrLock', `${this.id}`, `${ttl}`];
     const seenFor = queue ? Math.max(ttl, this.#room?.seenFor ?? 0) : 0;
     const pollFor = queue ? this.host.rooms.pollFor(this.lock) : 0;
-    const step = [isLook ? 'look' : 'acquire', `${this.id}`, `${ttl}`, seenFor];
+    const step = [isRecheck ? 'recheck' : 'acquire', `${this.id}`, `${ttl}`, seenFor];
     if (kind !== 'exclusive') step.push(pollFor, kind, `${limit}`);
     else if (pollFor > 0) step.push(pollFor);
     return step;
   }
 
-  #acquired(reply: AcquireReply, sentAt: number, isLook: boolean): void {
+  #acquired(reply: AcquireReply, sentAt: number, isRecheck: boolean): void {
     const { rooms } = this.host;
     if (typeof reply === 'number') {
       if (this.state === 'asking') {
@@ -226,20 +225,20 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (this.state !== 'asking') return this.#releaseAgain();
     if (reply[0] === 'again') return this.ask();
     if (reply[0] === 'busy' || reply[0] === 'found') {
-      this.state = 'refused';
+      this.state = 'denied';
       // A copy that was sent on an earlier connection may yet be granted.
       this.#needsRelease = this.#timesSent > 1;
       return reply[0] === 'found' ? this.found!(JSON.parse(reply[1])) : this.observer.busy();
     }
     this.#granted(reply[1], sentAt);
-    if (!isLook) return;
-    // Its message may have been lost, and others' with it.
-    this.host.topology.serverOf(this.lock)?.checkSubscriber();
-    if (this.request.kind !== 'exclusive') rooms.find(this.lock)?.lookFurther();
+    if (!isRecheck) return;
+    // A recheck has found the grant, so its message may have been lost, and those of other waiters too.
+    this.host.topology.serverOf(this.lock)?.checkListener();
+    if (this.request.kind !== 'exclusive') rooms.find(this.lock)?.recheckFurther();
   }
 
   /** What it tells of the lock holds for this process's other waiters, even if its own caller has left since. */
-  #queued([status, nextLook, unheard, sweepFrom]: QueuedReply): void {
+  #queued([status, nextRecheck, unheard, sweepFrom]: QueuedReply): void {
     const { rooms } = this.host;
     const waits = this.state === 'asking';
     const room = waits ? (this.#room ??= rooms.open(this.lock)) : rooms.find(this.lock);
@@ -248,7 +247,7 @@ export class RedisTicket extends TicketBase implements Waiter {
       if (status === 'joined') room.rejoin();
       if (waits) room.seenFor = Math.max(room.seenFor, this.request.ttl);
       room.unheard = unheard === 1;
-      room.lookWithin(nextLook);
+      room.recheckWithin(nextRecheck);
     }
     if (!waits) return this.#releaseAgain();
     this.#place ??= room!.line.join(this);
@@ -287,7 +286,7 @@ export class RedisTicket extends TicketBase implements Waiter {
         if (unfinished) this.#sendRelease(done, failed);
         else done();
       },
-      failed: (error) => (this.#isWorthRepeating() ? failed(error) : done()),
+      failed: (error) => (this.isReleaseWorthRepeating() ? failed(error) : done()),
     });
   }
 
@@ -303,15 +302,8 @@ export class RedisTicket extends TicketBase implements Waiter {
         unconfirmed: true,
       });
     } catch (error) {
-      if (this.#isWorthRepeating()) throw error;
+      if (this.isReleaseWorthRepeating()) throw error;
     }
-  }
-
-  /** A refusal can be for good. In time the lease runs out by itself, and a place is given back at its turn. */
-  #isWorthRepeating(): boolean {
-    const now = performance.now();
-    this.#releaseUntil ??= Math.max(now + this.request.ttl, this.keepUntil);
-    return now < this.#releaseUntil;
   }
 
   #send(step: Omit<Step, 'key' | 'counter'>): void {

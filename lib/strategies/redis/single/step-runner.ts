@@ -1,5 +1,5 @@
 import type { Names } from '../names.js';
-import type { Step } from '../connection/server-connection.js';
+import type { Step } from '../connection/script.js';
 import type { Topology } from './topology.js';
 
 type Arguments = (string | number)[];

@@ -1,13 +1,12 @@
 import { LinkedQueue } from '../../../core/linked-queue.js';
-import { lookInterval, pollInterval } from '../intervals.js';
-import { LookTimer } from '../look-timer.js';
+import { pollInterval, recheckInterval, RecheckTimer } from '../rechecks.js';
 import { POLL_GRACE } from './lock-steps.lua.js';
 import type { Topology } from './topology.js';
 
 /** What the room needs of a waiter. */
 export interface Waiter {
-  /** Sends its request. A look is the periodic one, which doesn't expect news. */
-  ask(isLook: boolean): void;
+  /** Sends its request. A recheck is the periodic one, which doesn't expect news. */
+  ask(isRecheck: boolean): void;
   /** Repeats its request along with many others, and so behind the requests of new calls. */
   askAgain(): void;
 }
@@ -33,8 +32,8 @@ export class WaitingRooms {
     return pollInterval(this.byLock.size);
   }
 
-  get lookInterval(): number {
-    return lookInterval(this.byLock.size);
+  get recheckInterval(): number {
+    return recheckInterval(this.byLock.size);
   }
 
   /** For how long the server is to keep this process's turn on `lock` until it polls, or 0 if it can be woken. */
@@ -58,25 +57,25 @@ export class WaitingRoom {
   seenFor = 0;
   /** Whether the lock's shard can't see this process listen. */
   unheard = false;
-  readonly #timer = new LookTimer();
-  /** How many waiters the next look asks for. */
-  #reach = 1;
+  readonly #timer = new RecheckTimer();
+  /** How many waiters the next recheck asks for. */
+  #nextAskers = 1;
 
   constructor(
     private readonly rooms: WaitingRooms,
     private readonly lock: string,
   ) {}
 
-  lookWithin(ms: number): void {
+  recheckWithin(ms: number): void {
     const { rooms } = this;
-    const interval = rooms.pollFor(this.lock) > 0 ? rooms.pollInterval : rooms.lookInterval;
-    this.#timer.within(Math.min(ms, interval, this.seenFor / 3 || Infinity), this.#look);
+    const interval = rooms.pollFor(this.lock) > 0 ? rooms.pollInterval : rooms.recheckInterval;
+    this.#timer.within(Math.min(ms, interval, this.seenFor / 3 || Infinity), this.#recheck);
   }
 
-  /** A look has found a share that no message told of. Two more ask for each one found, so thousands take a dozen looks. */
-  lookFurther(): void {
-    this.#reach += 2;
-    this.lookWithin(0);
+  /** A recheck has found a share that no message told of. Two more waiters ask for each such find, so the number doubles. */
+  recheckFurther(): void {
+    this.#nextAskers += 2;
+    this.recheckWithin(0);
   }
 
   /** The server had dropped this process from the queue, so everyone joins again, in order. */
@@ -93,13 +92,13 @@ export class WaitingRoom {
     this.rooms.byLock.delete(this.lock);
   }
 
-  readonly #look = (): void => {
+  readonly #recheck = (): void => {
     if (!this.line.first) return this.close();
-    this.lookWithin(Infinity);
-    for (const waiter of this.#reach > 1 ? this.line.toArray().slice(0, this.#reach) : [this.line.first])
+    this.recheckWithin(Infinity);
+    for (const waiter of this.#nextAskers > 1 ? this.line.toArray().slice(0, this.#nextAskers) : [this.line.first])
       waiter.ask(true);
-    this.#reach = 1;
-    // Looks are now too far apart to make up for a dead listener, so it is tested itself.
-    if (this.rooms.lookInterval > lookInterval(1)) this.rooms.topology.serverOf(this.lock)?.checkSubscriber();
+    this.#nextAskers = 1;
+    // Rechecks are now too far apart to make up for a dead listener, so it is tested itself.
+    if (this.rooms.recheckInterval > recheckInterval(1)) this.rooms.topology.serverOf(this.lock)?.checkListener();
   };
 }

@@ -1,7 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import { Redis } from 'ioredis';
-import { ServerConnection, type Step } from '../../../../lib/strategies/redis/connection/server-connection.js';
+import type { Step } from '../../../../lib/strategies/redis/connection/script.js';
+import { ServerConnection } from '../../../../lib/strategies/redis/connection/server-connection.js';
 import { onCleanup } from '../../../support/cleanup.js';
 import { Proxy } from '../../../support/proxy.js';
 import { RedisServer } from '../../../support/redis-server.js';
@@ -76,7 +77,7 @@ describe('wake-ups', () => {
     const proxy = await Proxy.start(server.port);
     const [suspicious, idle] = [await connect(proxy.url), await connect(proxy.url)];
     expect(proxy.dropListeners()).toBe(2);
-    await until(() => (suspicious.connection.checkSubscriber(), suspicious.states.length === 3));
+    await until(() => (suspicious.connection.checkListener(), suspicious.states.length === 3));
     expect(idle.states).toEqual([true]);
     await until(() => idle.states.length === 3);
     for (const { states, warnings } of [suspicious, idle])

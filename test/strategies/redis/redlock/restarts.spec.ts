@@ -155,7 +155,7 @@ describe('empty nodes', () => {
     const nodes = await startNodes(3);
     await nodes[0]!.kill();
     const startedAt = moment();
-    const app = await appOn(nodes, { maxTtl, snowflake: {} });
+    const app = await appOn(nodes, { maxTtl, snowflake: { lease: maxTtl } });
     await app.acquire('key');
     expect(moment() - startedAt).toBeGreaterThan(maxTtl);
     await app.runtime.close();

@@ -116,11 +116,15 @@ describe('start-up', () => {
     await expect(appOn({ nodes: wrong })).rejects.toThrow(/Check the user name and password/);
   });
 
-  test('warns if maxTtl is below the lease of ids, and not once that is mended', async () => {
-    const logsWith = async (lease: number) =>
-      (await appOn(nodes, { maxTtl: 5000, snowflake: { lease }, namespace: `lease-${lease}` })).logs.join('\n');
-    expect(await logsWith(6000)).toMatch(/maxTtl of 5000 ms, below snowflake\.lease \(6000 ms\)/);
-    expect(await logsWith(5000)).not.toContain('maxTtl');
+  test('refuses a maxTtl below snowflake.lease, and each remedy works', async () => {
+    const start = (maxTtl: number, snowflake: { lease: number } | false) =>
+      appOn(nodes, { maxTtl, snowflake, namespace: 'short-max-ttl' });
+    await expect(start(5000, { lease: 6000 })).rejects.toMatchObject({
+      ...INVALID,
+      message: expect.stringMatching(/maxTtl of 5000 ms, below snowflake\.lease \(6000 ms\).*Raise maxTtl to 6000/),
+    });
+    const apps = [await start(6000, { lease: 6000 }), await start(5000, { lease: 5000 }), await start(5000, false)];
+    expect(apps.flatMap(({ logs }) => logs).join()).not.toContain('maxTtl');
   });
 
   test('names the commands that scripts may not run, and sends nodes of a Cluster to redis()', async () => {

@@ -1,23 +1,26 @@
-/** Part of a node's refusal while it isn't known whether it is new or has restarted. */
-export const UNDECIDED = 'unless all nodes turn out to be new';
+/** The message that follows a node's replies while nobody knows whether it is new or has lost its data. */
+export const UNDECIDED = 'undecided';
 
-/** What a node knows of itself: its present life, whether it may vote, and the highest token that it has recorded. */
-export const LIFE = `
+/**
+ * What a node knows of itself: whether it may vote, and the highest token that it has recorded. It begins a new generation
+ * whenever it may have lost data.
+ */
+export const QUARANTINE = `
 local marker, maxTtl = KEYS[#KEYS], tonumber(ARGV[5])
-local since, origin
+local since, origin, isUndecided
 
-local function startLife(newOrigin)
+local function startGeneration(newOrigin)
   since, origin = now(), newOrigin
   local id = redis.sha1hex(caller .. whole(micros()))
   call('HSET', marker, 'id', id, 'since', whole(since), 'origin', origin, 'founders', '')
 end
 
-local function readLife()
+local function readMarker()
   if since then return end
   local fields = call('HMGET', marker, 'since', 'origin')
   since, origin = tonumber(fields[1]), fields[2]
   if not since then
-    startLife('unknown')
+    startGeneration('unknown')
   elseif since > now() then
     -- The clock has stepped back, which must not prolong the quarantine.
     since = now()
@@ -27,10 +30,11 @@ end
 
 -- Why this node has no vote, if it has none: a lock that it forgot may still be held.
 local function quarantine()
-  readLife()
+  readMarker()
   local left = since + maxTtl - now()
   if left > 0 then
-    return origin == 'unknown' and format('it is empty, and has no vote for another %d ms, ${UNDECIDED}', left)
+    isUndecided = origin == 'unknown'
+    return isUndecided and format('it is empty, and has no vote for another %d ms, unless all nodes turn out to be new', left)
       or format('it may have lost data, and has no vote for another %d ms', left)
   end
   -- A node that has voted is evidence that the set isn't new.
@@ -64,19 +68,19 @@ end
 
 -- Opens each connection. A server that has restarted may have loaded old data, unless it is durable.
 function steps.greet(_, run, durable)
-  readLife()
+  readMarker()
   local lastRun = call('HGET', marker, 'run')
   if run ~= '' and run ~= lastRun then
-    if lastRun and not durable then startLife(origin == 'unknown' and origin or 'latecomer') end
+    if lastRun and not durable then startGeneration(origin == 'unknown' and origin or 'latecomer') end
     call('HSET', marker, 'run', run)
   end
   local fields = call('HMGET', marker, 'id', 'founders')
   return { fields[1], origin, fields[2], lastToken(), micros() }
 end
 
--- Decides the origin of the life with that id, once: it is a founder if founders are given. Passes a token on too.
+-- Decides the origin of the generation with that id, once: it is a founder if founders are given. It also records a token.
 function steps.settle(_, id, founders, token)
-  readLife()
+  readMarker()
   recordToken(token)
   if origin ~= 'unknown' or call('HGET', marker, 'id') ~= id then return 0 end
   since, origin = founders == '' and since or 0, founders == '' and 'latecomer' or 'founder'
