@@ -17,7 +17,7 @@ async function released(nodes) {
   const { redlock } = await import(resolve(buildRelease(), 'dist/esm/redis.js'));
   const proxies = await Promise.all(nodes.map(({ port }) => Proxy.start(port)));
   const app = await appOn(proxies, { strategy: redlock({ nodes: proxies.map(({ url }) => url) }) });
-  await until(() => app.backend.quorum.nodes.every(({ ready }) => ready));
+  await until(() => app.backend.quorum.nodes.every(({ server }) => server.commands.up));
   return { app, proxies };
 }
 
@@ -47,14 +47,6 @@ describe.each([
     await finish();
     expect(await readSlot(rival.app)).toBe(record);
   });
-});
-
-test('a change that a released rival has pushed out of the history is rejected, and not made again', async () => {
-  const { rival, finish } = await halfWritten(current, released);
-  rival.proxies[2].hold('replies');
-  await append(rival, 32);
-  await expect(finish()).rejects.toMatchObject(UNAVAILABLE);
-  expect(await readSlot(rival.app)).toBe('w1' + 'r'.repeat(32));
 });
 
 test('a released change that current rivals have pushed out of the history is rejected, and not made again', async () => {

@@ -64,8 +64,32 @@ describe('revoke', () => {
   });
 });
 
-describe('beside an instance of version 0.1.0', () => {
-  /** It listens as one does, and runs that version's script on every node. */
+test("a job's record outlives a node that loses it and one that is silent, and list gives the latest", async () => {
+  const { app, proxies } = await appThroughProxies(nodes);
+  const [ticks, hash] = [app.backend.ticks!, 'lock:%ticks:redlock'];
+  const stored = () => Promise.all(nodes.map(({ admin }) => admin.hget(hash, JSON.stringify(key))));
+  const write = async (record: string) => {
+    await ticks.update(key, () => record);
+    await until(async () => (await stored()).every((value) => value?.includes(record)));
+  };
+  await write('first');
+  const [stale] = await stored();
+  await write('second');
+  for (const [index, { admin }] of nodes.entries()) {
+    await admin.hset(hash, JSON.stringify(key), stale!);
+    proxies[(index + 1) % 3]!.hold('replies');
+    expect((await ticks.list()).get(key)).toBe('second');
+    await admin.del(hash);
+    let read: string | undefined;
+    await ticks.update(key, (record) => void (read = record));
+    expect(read).toBe('second');
+    proxies[(index + 1) % 3]!.heal();
+    await write('second');
+  }
+});
+
+describe('beside an instance of the last release', () => {
+  /** It listens as one does, and runs that release's script on every node. */
   async function releasedInstance() {
     const process = `${key}/1/old`;
     const messages: string[] = [];
@@ -74,8 +98,8 @@ describe('beside an instance of version 0.1.0', () => {
       await listener.subscribe(`nestjs-distributed:${process}`);
     }
     const run = async ({ admin }: RedisServer, step: unknown[]) => {
-      const args = [JSON.stringify([step]), process, '{', '}:', MARKER, 60_000];
-      return ((await admin.eval(RELEASED_SCRIPT, 2, '{fence}:token', `lock:${key}`, ...args)) as any[])[0];
+      const args = [JSON.stringify([step]), process, '{', '}:', 60_000];
+      return ((await admin.eval(RELEASED_SCRIPT, 3, '{fence}:token', `lock:${key}`, MARKER, ...args)) as any[])[0];
     };
     const step = (...words: unknown[]) => Promise.all(nodes.map((node) => run(node, words)));
     const acquire = (ttl: number) => step('acquire', '1', `${ttl}`, `${(Date.now() + 1000) * 1000}`, '1');
@@ -93,18 +117,18 @@ describe('beside an instance of version 0.1.0', () => {
 
     await untilOnAll();
     expect((await old.acquire(60_000)).map(([vote]) => vote)).toEqual([0, 0, 0]);
-    await old.step('wait', '1', 1);
+    await old.step('wait', '1', 1, 5000);
     await (await granted).release();
     await until(() => old.messages.includes(`0 lock:${key}`));
   });
 
-  test('revoking its lock refuses its renewals, and frees the key only when its lease ends', async () => {
+  test('revoking its lock refuses its renewals, and frees the key only when its ttl ends', async () => {
     const [app, old] = [await appOn(nodes), await releasedInstance()];
     const askedAt = moment();
     const [[, token]] = await old.acquire(1500);
     const revoked = app.revoke(key);
     await until(async () => (await valuesOf(nodes, `lock:${key}`)).every((value) => value!.includes('revoked')));
-    for (const name of ['extend', 'spread']) expect(await old.step(name, '1', '60000', `${token}`)).toEqual([0, 0, 0]);
+    for (const name of ['extend', 'spread']) expect(await old.step(name, '1', '60000', `${token}`)).toEqual([2, 2, 2]);
     expect(await revoked).toBe(1);
     expect(moment() - askedAt).toBeGreaterThanOrEqual(1499);
   });

@@ -154,6 +154,8 @@ describe('start-up', () => {
     await lock.release();
     await granted;
     expect([(await a!.list()).length, await a!.revoke('key')]).toEqual([1, 1]);
+    await a!.backend.ticks!.update('billing', () => 'done');
+    expect([...(await b!.backend.ticks!.list())]).toEqual([['billing', 'done']]);
     await until(async () => !(await valuesOf(own, 'lock:key')).some(Boolean));
     for (const { admin } of own) {
       const denied = ((await admin.call('ACL', 'LOG')) as string[][]).map(

@@ -11,7 +11,7 @@ beforeAll(async () => void (server = await RedisServer.start()));
 
 describe('revoke', () => {
   test.each([{}, { shared: true }, { holdAtLeast: '50s' }])(
-    'passes on the key of a holder (%p) that is cut off only after its lease, and no later',
+    'passes on the key of a holder (%p) that is cut off only after its ttl, and no later',
     async (kind) => {
       const { app, behindProxy } = stageOn(server);
       const [{ proxy, locks }, rival] = [await behindProxy(), await app()];
@@ -32,7 +32,7 @@ describe('revoke', () => {
     expect(lock.signal.reason.message).toContain('It was revoked');
   });
 
-  test('frees at once a key that holdAtLeast keeps for a holder whose own lease is over', async () => {
+  test('frees at once a key that holdAtLeast keeps for a holder whose own ttl is over', async () => {
     const { app, behindProxy } = stageOn(server);
     const [{ proxy, locks }, operator] = [await behindProxy(), await app()];
     const lock = await locks.acquire('key', { ttl: 1000, holdAtLeast: '50s' });
@@ -61,6 +61,18 @@ describe('revoke', () => {
 });
 
 describe('list', () => {
+  test('finds the contended keys among thousands that are only held, and inspects few of those', async () => {
+    const { app, namespace } = stageOn(server);
+    const locks = await app();
+    const held = Array.from({ length: 5000 }, (_, index) => [`${namespace}:lock:${index}`, 'theirs']);
+    await server.admin.mset(held.flat());
+    for (const key of ['7', '4242', '4242']) locks.acquire(key).catch(() => {});
+    await until(async () => (await locks.inspect('4242')).waiting === 2);
+    await server.admin.config('RESETSTAT');
+    expect((await locks.list({ limit: 2 })).map(({ key }) => key)).toEqual(['4242', '7']);
+    expect(Number(/cmdstat_get:calls=(\d+)/.exec(await server.admin.info('commandstats'))![1])).toBeLessThan(1000);
+  });
+
   test('shows a key that is waited for and not held', async () => {
     const { app, behindProxy, name } = stageOn(server);
     const [{ proxy, locks }, operator] = [await behindProxy(), await app()];

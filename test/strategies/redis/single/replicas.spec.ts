@@ -5,6 +5,7 @@ import { Proxy } from '../../../support/proxy.js';
 import { QUICK_SYNC, startReplica, untilReplicated } from '../../../support/redis-replicas.js';
 import { RedisServer } from '../../../support/redis-server.js';
 import { moment, until } from '../../../support/time.js';
+import { appAt } from '../connection/support.js';
 
 const UNAVAILABLE = { code: 'BACKEND_UNAVAILABLE' };
 
@@ -19,6 +20,21 @@ async function pair() {
 
 const appOn = ({ url }: { url: string }, minReplicas: number | string = 0, options = {}) =>
   startApp({ strategy: redis({ url, minReplicas }), snowflake: false, lock: { ttl: '10m' }, ...options });
+
+test('a result counts as stored only once a replica has it, and is still replayed while none confirms', async () => {
+  const { master, replica, replication } = await pair();
+  const app = await appAt({ url: master.url, minReplicas: 1 }, { namespace: undefined });
+  await app.once('before', () => 'done', { keep: '1 min' });
+  const { ticket } = await app.grant('key');
+  const store = () => app.backend.results!.store(ticket, 'result', 60_000, true);
+  replication.hold();
+  await expect(store()).rejects.toMatchObject(UNAVAILABLE);
+  await expect(store()).rejects.toMatchObject(UNAVAILABLE);
+  expect(await app.once('before', () => 'again', { keep: '1 min', wait: '2s' })).toBe('done');
+  replication.heal();
+  expect(await store()).toBe('stored');
+  expect(await replica.admin.exists('{lock:key}:result')).toBe(1);
+});
 
 describe('when a replica that was cut off is promoted', () => {
   test('a lock without minReplicas has two holders', async () => {

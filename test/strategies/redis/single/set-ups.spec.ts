@@ -17,6 +17,7 @@ import { RedisCluster } from '../../../support/redis-cluster.js';
 import { QUICK_SYNC, startReplica, untilReplicated } from '../../../support/redis-replicas.js';
 import { RedisServer } from '../../../support/redis-server.js';
 import { until } from '../../../support/time.js';
+import { appAt } from '../connection/support.js';
 
 const host = '127.0.0.1';
 
@@ -39,7 +40,7 @@ async function expectToWork(
   }
   expect(await a.locks.once('once', () => 1, { keep: '1 min' })).toBe(1);
   expect(await b.locks.forget('once')).toBe(true);
-  await a.locks.lease('lease', { ttl: '1 min' });
+  await b.locks.extendLease(await a.locks.lease('lease', { ttl: '1 min' }), '400d');
   expect(await b.locks.revoke('lease')).toBe(1);
   expect([a.ids.datacenterId, a.ids.workerId]).not.toEqual([b.ids.datacenterId, b.ids.workerId]);
   await Promise.all([a.app.close(), b.app.close()]);
@@ -160,6 +161,16 @@ describe('a user with only the rights that the manual lists', () => {
     await expect(locks.list()).rejects.toThrow('+scan');
     await allow(node);
     expect(await locks.list()).toMatchObject([{ key: 'key' }]);
+  });
+
+  test.each([
+    ['shop', []],
+    [undefined, ['resetkeys', ...extra('No namespace')]],
+  ])('can keep the records of jobs with the namespace %p', async (namespace, more) => {
+    await allow(server, 'resetkeys', ...(namespace ? rules.filter((rule) => rule.startsWith('~')) : more));
+    const { ticks } = (await appAt({ url: server.url, ...login }, { namespace })).backend;
+    await ticks!.update('billing', () => 'done');
+    expect([...(await ticks!.list())]).toEqual([['billing', 'done']]);
   });
 
   test('can use a Cluster', async () => {
