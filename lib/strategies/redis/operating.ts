@@ -49,7 +49,7 @@ export class Listing {
   #found = new Map<string, ListedLock>();
   /** Redlock's nodes are scanned side by side, and share the inspections that are under way. */
   readonly #inspections = new Map<string, Promise<void>>();
-  #finished = false;
+  #stopped = false;
 
   constructor(
     private readonly names: Names,
@@ -61,18 +61,21 @@ export class Listing {
   /** Resolves once the server's locks are listed. This is no script, since that would see only one shard of an endpoint. */
   async scan(server: ServerConnection): Promise<void> {
     const { names, prefix } = this;
-    for (let cursor: string | undefined; cursor !== '0' && !this.#finished;) {
+    for (let cursor: string | undefined; cursor !== '0' && !this.#stopped;) {
       const [next, page] = await scanPage(server, cursor ?? '0', names.pattern(prefix));
-      while (page.length > 0 && !this.#finished)
+      while (page.length > 0 && !this.#stopped)
         await Promise.all(page.splice(0, AT_ONCE).map((name) => this.#consider(name)));
       cursor = next;
     }
   }
 
   /** Ends the scans that are still under way. */
-  finish(): ListedLock[] {
-    this.#finished = true;
-    return this.#mostContended();
+  stop(): void {
+    this.#stopped = true;
+  }
+
+  mostContended(): ListedLock[] {
+    return [...this.#found.values()].toSorted((a, b) => b.waiting - a.waiting).slice(0, this.limit);
   }
 
   #consider(name: string): Promise<void> | undefined {
@@ -89,17 +92,13 @@ export class Listing {
       const state = await this.inspect(key);
       if (state.holders.length + state.waiting > 0) this.#found.set(key, { key, ...state });
       if (this.#found.size > 2 * this.limit)
-        this.#found = new Map(this.#mostContended().map((lock) => [lock.key, lock]));
+        this.#found = new Map(this.mostContended().map((lock) => [lock.key, lock]));
     } catch (error) {
       // With a short prefix, the application's other data can have the name of a lock.
       if (!/\bWRONGTYPE\b/.test(failureOf(error).message)) throw error;
     } finally {
       this.#inspections.delete(key);
     }
-  }
-
-  #mostContended(): ListedLock[] {
-    return [...this.#found.values()].toSorted((a, b) => b.waiting - a.waiting).slice(0, this.limit);
   }
 }
 

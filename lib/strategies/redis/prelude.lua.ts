@@ -80,6 +80,23 @@ local function writeEvenIfFull(lock)
   if left >= 0 then call('PEXPIRE', lock, whole(left + 1)) end
 end
 
+-- The token and the owner of an exclusive lock. Shares, and another client's lock, have neither.
+local function exclusiveHolder(value)
+  local token, owner = match(value or '', '^nd1 (%d+) (.*)')
+  return token and tonumber(token), owner
+end
+
+local function setHolder(lock, token, owner, ms)
+  call('SET', lock, format('nd1 %d %s', tonumber(token), owner), 'PX', whole(tonumber(ms)))
+end
+
+-- When a waiter should recheck a lock: at its expiry, or soon if it is another client's, whose release wakes nobody.
+local function msUntilFree(lock, value)
+  local left = call('PTTL', lock)
+  if value and match(value, '^nd1 ') and left >= 0 then return left + 1 end
+  return left >= 0 and math.min(left + 1, 400) or 400
+end
+
 -- Returns 1, or { those of the commands that a script may not run, the server's error }.
 local function tryCommands(commands)
   local missing, cause = {}, nil

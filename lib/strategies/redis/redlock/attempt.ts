@@ -1,4 +1,3 @@
-import { BackendUnavailableError } from '../../../core/errors.js';
 import { ignore } from '../connection/failures.js';
 import type { Node, Question } from './node.js';
 import type { Judge, Quorum } from './quorum.js';
@@ -89,29 +88,14 @@ export class Attempt {
   release(keepUntil = 0): Promise<void> {
     this.#over = true;
     if (this.#touched.size === 0) return Promise.resolve();
-    const { quorum } = this;
-    return new Promise((resolve, reject) => {
-      const errors: BackendUnavailableError[] = [];
-      let answers = 0;
-      const answered = (): void => void (++answers >= quorum.majority && resolve());
-      const failed = (error: BackendUnavailableError): void => {
-        if (errors.push(error) === quorum.spare + 1) reject(quorum.outage(errors));
-      };
-      for (const node of quorum.nodes) {
-        if (this.#touched.has(node)) this.#releaseOn(node, keepUntil, answered, failed);
-        else answered();
-      }
-    });
+    return this.quorum.onMajority((node, done, failed) =>
+      this.#touched.has(node) ? this.#releaseOn(node, keepUntil, done, failed) : done(),
+    );
   }
 
   /** It travels behind the request on the same connection, so it needn't wait for a straggler's answer. */
-  #releaseOn(
-    node: Node,
-    keepUntil: number,
-    answered: () => void,
-    failed: (error: BackendUnavailableError) => void,
-  ): void {
-    const missed = (error: BackendUnavailableError): void => {
+  #releaseOn(node: Node, keepUntil: number, answered: () => void, failed: (error: Error) => void): void {
+    const missed = (error: Error): void => {
       // A node that refuses a step on a sound connection may do so for good, and what it is owed would pile up.
       if (node.problem) node.owe(this.id, () => this.#releaseOn(node, keepUntil, ignore, ignore));
       failed(error);

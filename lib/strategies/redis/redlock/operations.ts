@@ -33,24 +33,13 @@ export class Operations implements Operating {
   }
 
   /** Each lock is on a majority, so any majority that has lost no data knows of them all. */
-  list(prefix: string, limit: number): Promise<ListedLock[]> {
-    const { quorum, names } = this;
-    const listing = new Listing(names, prefix, limit, (key) => this.inspect(key));
-    const scan = async (node: Node): Promise<void> => {
-      await this.#assertVotes(node);
-      await listing.scan(node.server);
-    };
-    return new Promise((resolve, reject) => {
-      const errors: Error[] = [];
-      let scanned = 0;
-      const failed = (error: Error): void => {
-        if (errors.push(error) <= quorum.spare) return;
-        listing.finish();
-        reject(quorum.outage(errors));
-      };
-      for (const node of quorum.nodes)
-        scan(node).then(() => ++scanned === quorum.majority && resolve(listing.finish()), failed);
-    });
+  async list(prefix: string, limit: number): Promise<ListedLock[]> {
+    const listing = new Listing(this.names, prefix, limit, (key) => this.inspect(key));
+    const scan = (node: Node): Promise<void> => this.#assertVotes(node).then(() => listing.scan(node.server));
+    await this.quorum
+      .onMajority((node, done, failed) => void scan(node).then(done, failed))
+      .finally(() => listing.stop());
+    return listing.mostContended();
   }
 
   /** Each step names one grant, so one that is sent again can't hit a later holder. */

@@ -106,6 +106,18 @@ export class Quorum {
     });
   }
 
+  /** Starts a task on each node. Resolves once a majority of them is done, and rejects once that can't happen. */
+  onMajority(task: (node: Node, done: () => void, failed: (error: Error) => void) => void): Promise<void> {
+    return new Promise((resolve, reject) => {
+      const errors: Error[] = [];
+      let count = 0;
+      const done = (): void => void (++count === this.majority && resolve());
+      const failed = (error: Error): void =>
+        void (errors.push(error) === this.spare + 1 && reject(this.outage(errors)));
+      for (const node of this.nodes) task(node, done, failed);
+    });
+  }
+
   /** Resolves to whether a majority answered 1. */
   agrees(question: Question, grace: number): Promise<boolean> {
     const judge: Judge<number, boolean> = (answers, last) => {

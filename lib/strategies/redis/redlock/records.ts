@@ -129,7 +129,7 @@ export class Records {
     return {
       state: state ? (JSON.parse(state) as State) : { changes: [] },
       chosen: replies.filter(([, accepted]) => accepted === latest).length >= this.quorum.majority,
-      // The median, so that one wrong clock neither ends a lease early nor pushes a mark ahead.
+      // The median, so that one wrong clock neither frees a slot early nor pushes a mark ahead.
       now: replies.map((reply) => reply[4]).toSorted((a, b) => a - b)[(replies.length - 1) >> 1]!,
     };
   }

@@ -3,15 +3,6 @@ export const REVOKED = 2;
 
 /** One node's part in a lock: its vote, and what holders and operators do with it. */
 export const VOTES = `
-local function store(lock, token, owner, ms)
-  call('SET', lock, 'nd1 ' .. token .. ' ' .. owner, 'PX', ms)
-end
-
--- The token and the owner in a lock's value. Another client's has neither.
-local function parse(value)
-  return match(value or '', '^nd1 (%d+) (.*)')
-end
-
 -- Returns { 0, what is in the way } or { 1, token, clock }. The token is the proposed one if that has been recorded.
 -- Otherwise it is a higher one, which the caller must write back.
 function steps.acquire(lock, id, ttl, proposed, rank)
@@ -20,8 +11,8 @@ function steps.acquire(lock, id, ttl, proposed, rank)
   local value = call('GET', lock)
   if not value then
     if offer(lock, 0, rank) then return { 0, 'a waiter' } end
-    store(lock, proposed, id .. ':' .. caller, ttl)
-  elseif select(2, parse(value)) ~= id .. ':' .. caller then
+    setHolder(lock, proposed, id .. ':' .. caller, ttl)
+  elseif select(2, exclusiveHolder(value)) ~= id .. ':' .. caller then
     return { 0, string.sub(value, 1, 200) }
   end
   -- When nodes have forgotten their tokens, their clocks stand in. So a token lags by a small part of maxTtl at most.
@@ -34,11 +25,11 @@ end
 
 -- Renews the grant and records its token. Returns 1, or 0 if the lock isn't the caller's here.
 function steps.extend(lock, id, ttl, token)
-  local stored, owner = parse(call('GET', lock))
+  local stored, owner = exclusiveHolder(call('GET', lock))
   if owner ~= id .. ':' .. caller then return owner == id .. ':revoked:' .. caller and ${REVOKED} or 0 end
   -- A full server takes this write, and any that follow it.
   call('PEXPIRE', lock, ttl)
-  if stored ~= token then store(lock, token, owner, ttl) end
+  if stored ~= tonumber(token) then setHolder(lock, token, owner, ttl) end
   recordToken(token)
   return 1
 end
@@ -47,14 +38,14 @@ end
 function steps.spread(lock, id, ttl, token)
   if call('GET', lock) then return steps.extend(lock, id, ttl, token) end
   if quarantine() then return 0 end
-  store(lock, token, id .. ':' .. caller, ttl)
+  setHolder(lock, token, id .. ':' .. caller, ttl)
   recordToken(token)
   return 1
 end
 
 -- The key stays taken for keepFor ms, unless it was revoked. The caller wakes its own waiters.
 function steps.release(lock, id, keepFor)
-  local token, owner = parse(call('GET', lock))
+  local token, owner = exclusiveHolder(call('GET', lock))
   if owner == id .. ':revoked:' .. caller then
     keepFor = 0
   elseif owner ~= id .. ':' .. caller then
@@ -63,7 +54,7 @@ function steps.release(lock, id, keepFor)
   if keepFor > 0 then
     writeEvenIfFull(lock)
     -- No attempt has the id 0, so a renewal that arrives late can't extend it.
-    store(lock, token, '0:' .. caller, whole(keepFor))
+    setHolder(lock, token, '0:' .. caller, keepFor)
   else
     call('DEL', lock)
   end
@@ -82,10 +73,10 @@ end
 
 -- Marks the attempt that inspect has shown, and tells it. Its grant stands until it lets go. Returns 1.
 function steps.revoke(lock, token, id, process)
-  local stored, owner = parse(call('GET', lock))
+  local stored, owner = exclusiveHolder(call('GET', lock))
   local revoked = id .. ':revoked:' .. process
   if owner == '0:' .. process then
-    if stored ~= token then return 1 end
+    if stored ~= tonumber(token) then return 1 end
     call('DEL', lock)
     -- As no waiter of the caller's own knows of this, it is told like any other.
     if not offer(lock, 0) then publish(caller, '0 ' .. lock) end
@@ -93,7 +84,7 @@ function steps.revoke(lock, token, id, process)
     writeEvenIfFull(lock)
     local left = call('PTTL', lock)
     if left == -1 then return 'it has no expiry, so a holder that is out of reach would never lose it' end
-    if left >= 0 then store(lock, stored, revoked, whole(left + 1)) end
+    if left >= 0 then setHolder(lock, stored, revoked, left + 1) end
     publish(process, 'revoked ' .. id)
   end
   return 1

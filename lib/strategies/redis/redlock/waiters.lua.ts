@@ -58,15 +58,6 @@ local function offer(lock, ms, rank)
   return stands
 end
 
-local function msUntilTurn(lock, rank)
-  local value = call('GET', lock)
-  if not value then return offer(lock, 0, rank) or 0 end
-  local left = call('PTTL', lock)
-  if left >= 0 and match(value, '^nd1 ') then return left + 1 end
-  -- Another client's release wakes nobody.
-  return left >= 0 and math.min(left + 1, 400) or 400
-end
-
 -- Notes for ms that count callers of this process wait. Returns { in how many ms it may be their turn, 1 if the
 -- process wasn't noted before }.
 function steps.wait(lock, rank, count, ms, polls)
@@ -81,7 +72,8 @@ function steps.wait(lock, rank, count, ms, polls)
   if call('PTTL', waiters) < ms then call('PEXPIRE', waiters, whole(ms)) end
   -- Each newcomer clears the dead away, so they can't pile up behind a holder that stays.
   if isNew == 1 then waitersOf(lock) end
-  return { msUntilTurn(lock, rank), isNew }
+  local value = call('GET', lock)
+  return { value and msUntilFree(lock, value) or offer(lock, 0, rank) or 0, isNew }
 end
 
 local function countWaiting(lock)

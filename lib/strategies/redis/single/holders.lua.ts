@@ -10,11 +10,6 @@ local function hasShares(value)
   return value == SHARED or value == LIMITED
 end
 
-local function exclusiveHolder(value)
-  local token, owner = match(value or '', '^nd1 (%d+) (.*)')
-  return token and tonumber(token), owner
-end
-
 -- The token with which owner holds the lock, if it does.
 local function tokenOf(lock, value, owner)
   if hasShares(value) then
@@ -23,10 +18,6 @@ local function tokenOf(lock, value, owner)
   end
   local token, holder = exclusiveHolder(value)
   return holder == owner and token
-end
-
-local function setHolder(lock, token, owner, ms)
-  call('SET', lock, format('nd1 %d %s', token, owner), 'PX', whole(ms))
 end
 
 local function dropShare(lock, owner)
@@ -76,7 +67,7 @@ end
 local function grant(lock, owner, ttl, kind)
   local token = nextToken()
   if kind == 'exclusive' then
-    setHolder(lock, token, owner, tonumber(ttl))
+    setHolder(lock, token, owner, ttl)
   else
     if call('SET', lock, 'nd1 ' .. kind, 'NX', 'PX', ttl) then
       call('DEL', helper(lock, 'shares'), helper(lock, 'tokens'))

@@ -24,7 +24,7 @@ export class Operations implements Operating {
   async list(prefix: string, limit: number): Promise<ListedLock[]> {
     const listing = new Listing(this.names, prefix, limit, (key) => this.inspect(key));
     for (const master of this.topology.masters) await listing.scan(master);
-    return listing.finish();
+    return listing.mostContended();
   }
 
   /** Each step names one grant, so one that is sent again can't hit a later holder. */
@@ -34,7 +34,7 @@ export class Operations implements Operating {
     const chosen = holdersToRevoke(key, lock, holders, token);
     for (let done = 0; done < chosen.length; done += AT_ONCE) {
       const page = chosen.slice(done, done + AT_ONCE);
-      await Promise.all(page.map(([, , each, owner]) => this.runner.onLock(lock, ['revoke', `${each}`, owner])));
+      await Promise.all(page.map(([, , each, owner]) => this.runner.run(lock, ['revoke', `${each}`, owner])));
     }
     return chosen.map(([, , each]) => each);
   }
@@ -52,7 +52,7 @@ export class Operations implements Operating {
     const holders = new Map<number | undefined, StoredHolder>();
     let waiting = 0;
     for (let cursor = '0'; from >= 0 || cursor !== '';) {
-      const [count, onward, next, ...page]: InspectReply = await this.runner.onLock(lock, ['inspect', from, cursor], {
+      const [count, onward, next, ...page]: InspectReply = await this.runner.run(lock, ['inspect', from, cursor], {
         unconfirmed: true,
       });
       for (const holder of page) holders.set(holder[2], holder);

@@ -148,14 +148,10 @@ local function advance(lock)
   return unfinished
 end
 
--- When a waiter should recheck: at the next expiry, or soon behind another client, whose release wakes nobody.
+-- When a waiter should recheck. Behind shares, that is when the first of them expires.
 local function nextRecheck(lock, value)
-  if hasShares(value) then
-    local first = call('ZRANGEBYSCORE', helper(lock, 'shares'), '(' .. whole(now()), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
-    return (tonumber(first[2]) or now()) - now() + 1
-  end
-  local left = call('PTTL', lock)
-  if value and match(value, '^nd1 ') and left >= 0 then return left + 1 end
-  return left >= 0 and math.min(left + 1, 400) or 400
+  if not hasShares(value) then return msUntilFree(lock, value) end
+  local first = call('ZRANGEBYSCORE', helper(lock, 'shares'), '(' .. whole(now()), '+inf', 'WITHSCORES', 'LIMIT', 0, 1)
+  return (tonumber(first[2]) or now()) - now() + 1
 end
 `;

@@ -49,9 +49,9 @@ export class RedisBackend implements Backend, TicketHost {
     request: (request, observer) => this.request(request, observer, (result) => observer.found(result)),
     read: (holder) => (holder as RedisTicket).readResult(),
     store: (holder, result, ms, release) => (holder as RedisTicket).store(result, ms, release),
-    forget: async (key) => (await this.runner.onResult(this.names.lock(key), ['forget'])) === 1,
+    forget: async (key) => (await this.runner.runOnResult(this.names.lock(key), ['forget'])) === 1,
     expiry: async (key) => {
-      const time = await this.runner.onResult<number>(this.names.lock(key), ['resultExpiry'], { unconfirmed: true });
+      const time = await this.runner.runOnResult<number>(this.names.lock(key), ['resultExpiry'], { unconfirmed: true });
       return time > 0 ? new Date(time) : undefined;
     },
   };
@@ -60,9 +60,7 @@ export class RedisBackend implements Backend, TicketHost {
     make: (holder, secret, ms) => (holder as RedisTicket).makeLease(secret, ms),
     change: async (key, token, secret, ms) => {
       const step = ['changeLease', `${token}`, secret ?? '', Math.ceil(ms)];
-      return (
-        (await this.runner.onLock(this.names.lock(key), step, { priority: 'renewal', unconfirmed: ms === 0 })) === 1
-      );
+      return (await this.runner.run(this.names.lock(key), step, { priority: 'renewal', unconfirmed: ms === 0 })) === 1;
     },
   };
 
@@ -76,8 +74,9 @@ export class RedisBackend implements Backend, TicketHost {
       const records = new Map<string, string>();
       for (let cursor: string | undefined; cursor !== '0';) {
         const step = ['records', cursor ?? '0'];
-        const [next, page]: [string, string[]] = await this.runner.onRecords(this.names.ticks, step, {
+        const [next, page]: [string, string[]] = await this.runner.run(this.names.ticks, step, {
           unconfirmed: true,
+          helpers: [],
         });
         for (let at = 0; at < page.length; at += 2) records.set(JSON.parse(page[at]!), JSON.parse(page[at + 1]!));
         cursor = next;
@@ -137,17 +136,17 @@ export class RedisBackend implements Backend, TicketHost {
   async ping(key = 'ping'): Promise<void> {
     const lock = this.names.lock(key);
     this.topology.serverOf(lock)?.checkListener();
-    await this.runner.onLock(lock, ['ping']);
+    await this.runner.run(lock, ['ping']);
   }
 
   /** Rejects if scripts may not run some of the commands that locks need, or the server doesn't serve every key. */
   async rehearse(): Promise<void> {
     const { scratch } = this.names;
-    const reply = await this.runner.onLock<Rehearsal>(scratch, ['rehearse'], { unconfirmed: true });
+    const reply = await this.runner.run<Rehearsal>(scratch, ['rehearse'], { unconfirmed: true });
     if (reply !== 1) throw this.topology.serverOf(scratch)!.commands.unavailable(failureOfRehearsal(reply));
     // One node of a Cluster may have served every key so far by chance.
     const spread = Array.from({ length: SHARD_SAMPLES }, (_, index) => `${scratch}-${index}`);
-    await Promise.all(spread.map((lock) => this.runner.onLock(lock, ['inspect', -1, ''], { unconfirmed: true })));
+    await Promise.all(spread.map((lock) => this.runner.run(lock, ['inspect', -1, ''], { unconfirmed: true })));
   }
 
   updateSlot(slot: number, change: RecordChange): Promise<void> {
@@ -155,7 +154,7 @@ export class RedisBackend implements Backend, TicketHost {
   }
 
   async readResult(key: string): Promise<string | undefined> {
-    const [stored] = await this.runner.onResult<[string?]>(this.names.lock(key), ['readResult', ''], {
+    const [stored] = await this.runner.runOnResult<[string?]>(this.names.lock(key), ['readResult', ''], {
       unconfirmed: true,
     });
     return stored && JSON.parse(stored);
@@ -190,7 +189,7 @@ export class RedisBackend implements Backend, TicketHost {
 
   sweep(lock: string, from: number): void {
     this.runner
-      .onLock<number>(lock, ['sweep', from], { unconfirmed: true })
+      .run<number>(lock, ['sweep', from], { unconfirmed: true })
       .then((onward) => onward >= 0 && this.sweep(lock, onward), ignore);
   }
 
@@ -200,7 +199,7 @@ export class RedisBackend implements Backend, TicketHost {
 
   async #updateRecord(hash: string, field: string, change: RecordChange): Promise<void> {
     const swap = (...args: string[]): Promise<1 | [now: number, stored: string]> =>
-      this.runner.onRecords(hash, ['swap', field, ...args], { priority: 'renewal' });
+      this.runner.run(hash, ['swap', field, ...args], { priority: 'renewal', helpers: [] });
     for (let reply = await swap(); reply !== 1;) {
       const [now, stored] = reply;
       const record = change(stored || undefined, now);
@@ -221,7 +220,7 @@ export class RedisBackend implements Backend, TicketHost {
     // The request reached the server after its release. If this fails too, the grant expires.
     const giveBack = (): unknown =>
       this.runner
-        .onLock(lock, ['release', id], { priority: 'release', unconfirmed: true })
+        .run(lock, ['release', id], { priority: 'release', unconfirmed: true })
         .then((unfinished) => unfinished && giveBack(), ignore);
     giveBack();
   }

@@ -2,7 +2,6 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
 import { ignore } from '../connection/failures.js';
-import type { Step } from '../connection/script.js';
 import { TicketBase } from '../ticket-base.js';
 import type { StepRunner } from './step-runner.js';
 import type { Topology } from './topology.js';
@@ -92,7 +91,7 @@ export class RedisTicket extends TicketBase implements Waiter {
 
   async readResult(): Promise<string | undefined> {
     const traits = { priority: 'renewal', unconfirmed: true } as const;
-    const [stored] = await this.host.runner.onResult<[string?]>(this.lock, ['readResult', `${this.id}`], traits);
+    const [stored] = await this.host.runner.runOnResult<[string?]>(this.lock, ['readResult', `${this.id}`], traits);
     return stored && JSON.parse(stored);
   }
 
@@ -101,7 +100,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     const step = ['storeResult', `${this.id}`, JSON.stringify(result), Math.ceil(ms)];
     this.#isGivingUp ||= release;
     return new Promise((resolve, failed) =>
-      this.#send({
+      this.host.runner.send(this.lock, {
         priority: 'renewal',
         heavy: result.length > LARGE_RESULT,
         helpers: this.host.runner.withResult(this.lock),
@@ -127,7 +126,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     const lease = (this.#lease ??= { secret, confirmed: false });
     this.#isGivingUp = true;
     const step = ['makeLease', `${this.id}`, lease.secret, Math.ceil(ms)];
-    const made = (await this.host.runner.onLock(this.lock, step, { priority: 'renewal' })) === 1;
+    const made = (await this.host.runner.run(this.lock, step, { priority: 'renewal' })) === 1;
     // A release that came meanwhile ends the lease.
     if (this.state !== 'granted') return made && lease.confirmed;
     if (made) lease.confirmed = true;
@@ -145,7 +144,7 @@ export class RedisTicket extends TicketBase implements Waiter {
   protected extend(): Promise<void> {
     const { ttl, kind } = this.request;
     return new Promise((resolve, reject) => {
-      this.#send({
+      this.host.runner.send(this.lock, {
         light: kind === 'exclusive' && !this.keepUntil,
         priority: 'renewal',
         encode: () => {
@@ -179,7 +178,7 @@ export class RedisTicket extends TicketBase implements Waiter {
 
   #sendAcquire(isRecheck: boolean, priority?: 'repeat'): void {
     this.#asksInFlight++;
-    this.#send({
+    this.host.runner.send(this.lock, {
       priority,
       helpers: this.found && this.host.runner.withResult(this.lock),
       grantsNothing: this.found && isFound,
@@ -274,7 +273,7 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   #sendRelease(done: () => void, failed: (error: BackendUnavailableError) => void): void {
-    this.#send({
+    this.host.runner.send(this.lock, {
       unconfirmed: true,
       priority: 'release',
       encode: () => {
@@ -298,41 +297,11 @@ export class RedisTicket extends TicketBase implements Waiter {
   /** Nobody was given that lease, so nobody else would end it. */
   async #endUnconfirmedLease(): Promise<void> {
     try {
-      await this.host.runner.onLock(this.lock, ['changeLease', `${this.#token}`, this.#lease!.secret, 0], {
+      await this.host.runner.run(this.lock, ['changeLease', `${this.#token}`, this.#lease!.secret, 0], {
         unconfirmed: true,
       });
     } catch (error) {
       if (this.isReleaseWorthRepeating()) throw error;
     }
-  }
-
-  #send(step: Omit<Step, 'key' | 'counter'>): void {
-    const {
-      encode,
-      answered,
-      failed,
-      priority,
-      grantsNothing,
-      light = false,
-      heavy = false,
-      unconfirmed = false,
-    } = step;
-    const { topology } = this.host;
-    const key = this.lock;
-    const counter = topology.counterOf(key);
-    const helpers = step.helpers ?? topology.helpersOf(key);
-    topology.send({
-      key,
-      counter,
-      helpers,
-      light,
-      heavy,
-      priority,
-      unconfirmed,
-      grantsNothing,
-      encode,
-      answered,
-      failed,
-    });
   }
 }

@@ -1,39 +1,58 @@
-import type { Names } from '../names.js';
 import type { Step } from '../connection/script.js';
+import type { Names } from '../names.js';
 import type { Topology } from './topology.js';
 
-type Arguments = (string | number)[];
-type Traits = Pick<Step, 'unconfirmed' | 'priority'>;
+type Traits = Pick<Step, 'unconfirmed' | 'priority' | 'helpers'>;
 
-/** Runs single steps of the lock script, as promises. */
+/** Sends steps of the lock script, each with the counter and the helper keys that go with its key. */
 export class StepRunner {
   constructor(
     private readonly topology: Topology,
     private readonly names: Names,
   ) {}
 
-  onLock<Reply>(lock: string, args: Arguments, traits?: Traits): Promise<Reply> {
-    return this.#run(lock, this.topology.helpersOf(lock), args, traits);
+  send(key: string, step: Omit<Step, 'key' | 'counter'>): void {
+    // Every step gets the same fields, which keeps the code that reads them fast.
+    const {
+      encode,
+      answered,
+      failed,
+      priority,
+      grantsNothing,
+      light = false,
+      heavy = false,
+      unconfirmed = false,
+    } = step;
+    const counter = this.topology.counterOf(key);
+    const helpers = step.helpers ?? this.topology.helpersOf(key);
+    this.topology.send({
+      key,
+      counter,
+      helpers,
+      light,
+      heavy,
+      priority,
+      unconfirmed,
+      grantsNothing,
+      encode,
+      answered,
+      failed,
+    });
   }
 
-  onResult<Reply>(lock: string, args: Arguments, traits?: Traits): Promise<Reply> {
-    return this.#run(lock, this.withResult(lock), args, traits);
+  run<Reply>(key: string, args: (string | number)[], traits?: Traits): Promise<Reply> {
+    return new Promise((resolve, failed) =>
+      this.send(key, { ...traits, encode: () => args, answered: resolve as Step['answered'], failed }),
+    );
   }
 
-  /** The keys that a step on the result of `lock` declares. */
+  /** The same for a step that touches the result of `lock`. */
+  runOnResult<Reply>(lock: string, args: (string | number)[], traits?: Traits): Promise<Reply> {
+    return this.run(lock, args, { ...traits, helpers: this.withResult(lock) });
+  }
+
+  /** The keys that such a step declares. */
   withResult(lock: string): string[] {
     return [...(this.topology.helpersOf(lock) ?? []), this.names.helper(lock, 'result')];
-  }
-
-  onRecords<Reply>(hash: string, args: Arguments, traits: Traits): Promise<Reply> {
-    return this.#run(hash, undefined, args, traits);
-  }
-
-  #run<Reply>(key: string, helpers: Step['helpers'], args: Arguments, traits: Traits | undefined): Promise<Reply> {
-    const counter = this.topology.counterOf(key);
-    return new Promise((resolve, failed) => {
-      const answered = (reply: unknown): void => resolve(reply as Reply);
-      this.topology.send({ key, counter, helpers, ...traits, encode: () => args, answered, failed });
-    });
   }
 }
