@@ -9,8 +9,6 @@ export interface Diagnosis {
   readonly advice?: string | undefined;
   /** Waiting won't change it, so start-up ends at once. */
   readonly final?: boolean | undefined;
-  /** It says little, as a reset connection does, so an earlier diagnosis is reported in its place. */
-  readonly vague?: boolean | undefined;
 }
 
 /** How one strategy starts. */
@@ -42,8 +40,7 @@ export async function untilReady<Ready>(signal: AbortSignal, startUp: StartUp<Re
         });
       } catch (error) {
         if (signal.aborted) break;
-        const diagnosis = startUp.diagnose(error);
-        if (!diagnosis.vague || !problem || problem.vague) problem = diagnosis;
+        problem = startUp.diagnose(error);
         if (problem.final) break;
       }
       await new Promise<void>((resolve) => {

@@ -1,7 +1,6 @@
 import type { Redis } from 'ioredis';
 import type {
   Backend,
-  ListedLock,
   LockRequest,
   LockState,
   RecordChange,
@@ -102,14 +101,6 @@ export class RedlockBackend implements Backend, TicketHost {
 
   inspect(key: string): Promise<LockState> {
     return this.operating.inspect(key);
-  }
-
-  listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    return this.operating.list(prefix, limit);
-  }
-
-  revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    return this.operating.revoke(key, token);
   }
 
   async ping(): Promise<void> {

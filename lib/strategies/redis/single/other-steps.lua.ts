@@ -90,7 +90,7 @@ end
 
 -- Returns 1, or 0 if the lock isn't this owner's. A repeat writes too, since replicas confirm only a write.
 function steps.makeLease(lock, id, secret, ms)
-  local value, lease = call('GET', lock), id .. ':lease:' .. (secret ~= '' and secret .. ':' or '') .. caller
+  local value, lease = call('GET', lock), id .. ':lease:' .. secret .. ':' .. caller
   local token = tokenOf(lock, value, id .. ':' .. caller)
   if not token and not tokenOf(lock, value, lease) then return 0 end
   writeEvenIfFull(lock)

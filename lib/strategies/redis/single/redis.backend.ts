@@ -2,7 +2,6 @@ import type { Cluster, Redis } from 'ioredis';
 import type {
   Backend,
   Leases,
-  ListedLock,
   LockRequest,
   LockState,
   RecordChange,
@@ -125,14 +124,6 @@ export class RedisBackend implements Backend, TicketHost {
     return this.operating.inspect(key);
   }
 
-  listLocks(prefix: string, limit: number): Promise<ListedLock[]> {
-    return this.operating.list(prefix, limit);
-  }
-
-  revokeHolders(key: string, token: number | undefined): Promise<number[]> {
-    return this.operating.revoke(key, token);
-  }
-
   async ping(key = 'ping'): Promise<void> {
     const lock = this.names.lock(key);
     this.topology.serverOf(lock)?.checkListener();
@@ -151,21 +142,6 @@ export class RedisBackend implements Backend, TicketHost {
 
   updateSlot(slot: number, change: RecordChange): Promise<void> {
     return this.#updateRecord(this.names.workers, `${slot}`, change);
-  }
-
-  async readResult(key: string): Promise<string | undefined> {
-    const [stored] = await this.runner.runOnResult<[string?]>(this.names.lock(key), ['readResult', ''], {
-      unconfirmed: true,
-    });
-    return stored && JSON.parse(stored);
-  }
-
-  deleteResult(key: string): Promise<boolean> {
-    return this.results.forget(key);
-  }
-
-  changeLease(key: string, token: number, ms: number): Promise<boolean> {
-    return this.leases.change(key, token, undefined, ms);
   }
 
   async close(): Promise<void> {

@@ -81,14 +81,6 @@ export class RedisTicket extends TicketBase implements Waiter {
     this.observer.lost('revoked');
   }
 
-  async storeResult(result: string, ms: number): Promise<boolean> {
-    return (await this.store(result, ms, false)) !== 'lost';
-  }
-
-  becomeLease(ms: number): Promise<boolean> {
-    return this.makeLease('', ms);
-  }
-
   async readResult(): Promise<string | undefined> {
     const traits = { priority: 'renewal', unconfirmed: true } as const;
     const [stored] = await this.host.runner.runOnResult<[string?]>(this.lock, ['readResult', `${this.id}`], traits);

@@ -40,7 +40,7 @@ async function expectToWork(
   }
   expect(await a.locks.once('once', () => 1, { keep: '1 min' })).toBe(1);
   expect(await b.locks.forget('once')).toBe(true);
-  await b.locks.extendLease(await a.locks.lease('lease', { ttl: '1 min' }), '1h');
+  await b.locks.extendLease(await a.locks.lease('lease', { ttl: '1 min' }), '400d');
   expect(await b.locks.revoke('lease')).toBe(1);
   expect([a.ids.datacenterId, a.ids.workerId]).not.toEqual([b.ids.datacenterId, b.ids.workerId]);
   await Promise.all([a.app.close(), b.app.close()]);
