@@ -129,7 +129,7 @@ export class RedlockBackend implements Backend, TicketHost {
     return new Attempt(this.quorum, this.#tokens, id, ticket.lock, ticket.request.ttl);
   }
 
-  forget({ id }: Attempt): void {
+  untrack({ id }: Attempt): void {
     delete this.#contenders[id];
   }
 

@@ -14,9 +14,9 @@ const MAX_SIGHTINGS = 3;
 /** What a ticket needs of its backend. */
 export interface TicketHost {
   readonly quorum: Quorum;
-  /** A new attempt, whose revocation the ticket hears of until `forget`. */
+  /** A new attempt, whose revocation the ticket hears of until `untrack`. */
   attemptFor(ticket: RedlockTicket): Attempt;
-  forget(attempt: Attempt): void;
+  untrack(attempt: Attempt): void;
   /** The ticket has given the lock back, or its place in the queue. Never rejects. */
   left(ticket: RedlockTicket): Promise<void> | undefined;
 }
@@ -101,7 +101,7 @@ export class RedlockTicket extends TicketBase {
     const released = attempt?.release(this.kept ? this.keepUntil : 0).catch(this.#releaseFailed);
     if (this.state === 'released') return released ?? Promise.resolve();
     this.stop();
-    if (attempt) this.host.forget(attempt);
+    if (attempt) this.host.untrack(attempt);
     const left = this.host.left(this);
     return released ?? left ?? Promise.resolve();
   }
@@ -140,7 +140,7 @@ export class RedlockTicket extends TicketBase {
 
   #retreat(attempt: Attempt): void {
     this.#attempt = undefined;
-    this.host.forget(attempt);
+    this.host.untrack(attempt);
     attempt.release().catch(ignore);
   }
 

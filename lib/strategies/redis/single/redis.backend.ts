@@ -169,7 +169,7 @@ export class RedisBackend implements Backend, TicketHost {
       .then((onward) => onward >= 0 && this.sweep(lock, onward), ignore);
   }
 
-  forget(ticket: RedisTicket): void {
+  untrack(ticket: RedisTicket): void {
     delete this.#tickets[ticket.id];
   }
 

@@ -20,7 +20,7 @@ export interface TicketHost {
   askLater(ticket: RedisTicket): void;
   /** Goes on clearing dead waiters from a long queue, behind the score `from`. */
   sweep(lock: string, from: number): void;
-  forget(ticket: RedisTicket): void;
+  untrack(ticket: RedisTicket): void;
 }
 
 type QueuedReply = [status: 'queued' | 'joined', nextRecheck: number, unheard: 0 | 1, sweepFrom: number];
@@ -93,7 +93,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     this.#isGivingUp ||= release;
     return new Promise((resolve, failed) =>
       this.host.runner.send(this.lock, {
-        priority: 'renewal',
+        priority: 'release',
         heavy: result.length > LARGE_RESULT,
         helpers: this.host.runner.withResult(this.lock),
         grantsNothing: (reply) => (reply as StoreReply)[0] !== 'stored',
@@ -165,7 +165,7 @@ export class RedisTicket extends TicketBase implements Waiter {
   #end(): void {
     this.state = 'released';
     this.#leaveRoom();
-    this.host.forget(this);
+    this.host.untrack(this);
   }
 
   #sendAcquire(isRecheck: boolean, priority?: 'repeat'): void {
