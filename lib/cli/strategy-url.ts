@@ -1,4 +1,4 @@
-import { BackendUnavailableError, InvalidOptionsError } from '../core/errors.js';
+import { DistributedError, InvalidOptionsError } from '../core/errors.js';
 import type { Strategy } from '../core/strategy.js';
 
 /** `URL` can't read a list of servers. */
@@ -7,16 +7,15 @@ const ZOOKEEPER_URL = /^zookeeper:\/\/(?:(?<username>[^:@/]*):(?<password>[^@]*)
 /** The strategy that a URL stands for. Its remedies may name options, so its errors add where those can be set. */
 export async function strategyAt(url: string, migrate: boolean): Promise<Strategy> {
   const strategy = await load(url, migrate);
-  const tables =
-    strategy.name === 'postgres' && !migrate
-      ? 'Check the name of the database too: this command creates no tables. '
-      : '';
+  const tables = "Check the database's name too. Of the commands, only run and check create or upgrade tables. ";
+  const advice = `${strategy.name === 'postgres' && !migrate ? tables : ''}To set an option, use --config.`;
   return {
     ...strategy,
     connect: (context) =>
-      strategy.connect(context).catch((cause: unknown) => {
-        if (!(cause instanceof BackendUnavailableError)) throw cause;
-        throw new BackendUnavailableError(`${cause.message} ${tables}To set an option, use --config.`, { cause });
+      strategy.connect(context).catch((error: unknown) => {
+        // A message with no full stop ends in a statement to copy, which nothing may follow.
+        if (error instanceof DistributedError && error.message.endsWith('.')) error.message += ` ${advice}`;
+        throw error;
       }),
   };
 }

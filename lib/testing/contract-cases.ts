@@ -252,6 +252,9 @@ export const CASES: Record<string, Case> = {
     for (let round = 0; round < 10; round++) await Promise.all([increment(a), increment(b)]);
     assert.equal(await readSlot(b, 7), '20');
     assert.equal(await readSlot(b, 8), undefined);
+    // The list of id layouts is kept in this slot.
+    await a.backend.updateSlot(-1, () => 'layouts');
+    assert.deepEqual([await readSlot(b, -1), await readSlot(b, 1)], ['layouts', undefined]);
   },
 
   async 'applications get different worker slots, and distinct ids'(stage) {

@@ -146,7 +146,7 @@ export const RESULT_CASES = ifOffered('once', {
 
   async 'once: each key has its own result, which comes back as it was stored'(_, a, b) {
     const keys = ['key', 'KEY', 'key:result', '{key}', "'; --", 'a\0b', '\ud800', '\ud801', '😀'.repeat(512)];
-    const resultOf = (key: string): string => JSON.stringify([key, key === 'key' ? 'é'.repeat(131_000) : '']);
+    const resultOf = (key: string): string => JSON.stringify([key, key === 'key' ? 'é'.repeat(750_000) : '']);
     for (const key of keys) await store(a, key, resultOf(key), LONG);
     for (const key of keys) assert.ok((await read(b, key)) === resultOf(key), JSON.stringify(key));
   },

@@ -107,12 +107,6 @@ export class TestBackend implements Backend {
     return this.#ask(() => this.#server.updateSlot(slot, change));
   }
 
-  readResult = this.#whileAvailable(this.#server.readResult);
-  deleteResult = this.results.forget;
-  changeLease = this.#whileAvailable(this.#server.changeLease);
-  listLocks = this.operating.list;
-  revokeHolders = this.operating.revoke;
-
   /** Nobody else shares this server, so there is nothing to hand on. */
   async close(): Promise<void> {}
 
@@ -124,8 +118,6 @@ export class TestBackend implements Backend {
       state: 'waiting',
       renew: () => (this.#backlog ? observer.failed(outage()) : entry.ticket!.renew()),
       keep: (ms) => this.#ask(() => entry.ticket!.keep(ms)),
-      storeResult: (result, ms) => this.#ask(() => entry.ticket!.storeResult!(result, ms)),
-      becomeLease: (ms) => this.#ask(() => entry.ticket!.becomeLease!(ms)),
       // It resolves even in an outage: retries would outlive a test that never ends the outage.
       release: async () => {
         if (this.#entries.delete(entry)) this.#send(() => void entry.ticket?.release());

@@ -167,7 +167,7 @@ describe('on PostgreSQL', () => {
     const url = server.url.replace(/postgres$/, 'shop');
     expect(await cli(['locks', '--url', url])).toMatchObject({
       status: 69,
-      stderr: expect.stringContaining('Check the name of the database'),
+      stderr: expect.stringContaining("Check the database's name"),
     });
     const flags = ['--url', url.replace('postgres@', 'app@')];
     expect(await refusal(...flags)).toContain('nestjs-distributed sql');

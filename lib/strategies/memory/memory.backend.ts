@@ -110,14 +110,7 @@ export class MemoryBackend implements Backend {
 
   request(request: LockRequest, observer: TicketObserver): Ticket {
     this.#queueOf(request.key);
-    const ticket = new MemoryTicket(request, observer, this.store.queues, this.#tickets);
-    return Object.assign(ticket, {
-      storeResult: async (result: string, ms: number) => {
-        ticket.forgotten = false;
-        return (await this.results.store(ticket, result, ms, false)) === 'stored';
-      },
-      becomeLease: (ms: number) => this.leases.make(ticket, '', ms),
-    });
+    return new MemoryTicket(request, observer, this.store.queues, this.#tickets);
   }
 
   async inspect(key: string): Promise<LockState> {
@@ -129,12 +122,6 @@ export class MemoryBackend implements Backend {
   async updateSlot(slot: number, change: RecordChange): Promise<void> {
     update(this.store.slots, slot, change);
   }
-
-  readResult = async (key: string) => this.store.resultOf(key)?.text;
-  deleteResult = this.results.forget;
-  changeLease = (key: string, token: number, ms: number) => this.leases.change(key, token, '', ms);
-  listLocks = this.operating.list;
-  revokeHolders = this.operating.revoke;
 
   async close(): Promise<void> {
     for (const ticket of this.#tickets) ticket.abandon();

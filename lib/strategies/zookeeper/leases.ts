@@ -1,4 +1,3 @@
-import { createHash } from 'node:crypto';
 import type { Leases } from '../../core/strategy.js';
 import type { Tree } from './client/tree.js';
 import type { Home } from './home.js';
@@ -17,8 +16,6 @@ interface LeaseNode {
   readonly data: NodeData;
 }
 
-const hashOf = (secret: string): string => createHash('sha256').update(secret).digest('hex');
-
 /**
  * A lease is a hold, which every version of this package respects and Curator too. A hold's end is in its name, so changing a
  * lease replaces its node: a new one is proposed beside it, the old one is made to name it, and then the new one is current.
@@ -35,21 +32,20 @@ export class ZooKeeperLeases implements Leases {
     private readonly holds: Holds,
   ) {}
 
-  make(holder: ZooKeeperTicket, secret: string, ms: number): Promise<boolean> {
+  make(holder: ZooKeeperTicket, secretHash: string, ms: number): Promise<boolean> {
     const repeated = this.#begun.has(holder);
     this.#begun.add(holder);
     return holder.keepWith(async (grant) => {
-      if (repeated && (await this.change(holder.request.key, grant.token, secret, ms))) return true;
-      const data = { fencingToken: grant.token, secretHash: hashOf(secret) };
+      if (repeated && (await this.change(holder.request.key, grant.token, secretHash, ms))) return true;
+      const data = { fencingToken: grant.token, secretHash };
       const hold = await this.holds.add(grant, ms, describeLease(data));
       if (hold) await this.#confirm(hold, data);
       return hold !== undefined;
     });
   }
 
-  async change(key: string, token: number, secret: string | undefined, ms: number): Promise<boolean> {
+  async change(key: string, token: number, secretHash: string | undefined, ms: number): Promise<boolean> {
     const lock = lockPathOf(this.root, key);
-    const secretHash = secret === undefined ? undefined : hashOf(secret);
     for (let lastSeen = ''; ;) {
       const [now, nodes] = await Promise.all([this.home.now(), this.#read(lock, token)]);
       const current = nodes.find(({ version }) => version === CURRENT);

@@ -128,7 +128,7 @@ export interface NodeData {
   /** On a hold: its holder's token. */
   readonly fencingToken?: number;
   readonly lease?: boolean;
-  /** On a lease that has a secret: its SHA-256, so that whoever can read the node doesn't learn the secret. */
+  /** On a lease that has a secret: the hash of it that the core gave. */
   readonly secretHash?: string;
   /** On a lease's node that has been replaced: its successor's name. */
   readonly next?: string;

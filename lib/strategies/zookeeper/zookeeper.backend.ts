@@ -82,13 +82,8 @@ export class ZooKeeperBackend implements Backend {
       admission = new Admission(lockPathOf(this.#root, key), this.#pool, () => this.#admissions.delete(key));
       this.#admissions.set(key, admission);
     }
-    const ticket = admission.request(request, observer); // FLAT
-    return Object.assign(ticket, { becomeLease: (ms: number) => this.leases.make(ticket, '', ms) }); // FLAT
+    return admission.request(request, observer);
   }
-
-  listLocks = (prefix: string, limit: number) => this.operating.list(prefix, limit); // FLAT
-  revokeHolders = (key: string, token: number | undefined) => this.operating.revoke(key, token); // FLAT
-  changeLease = (key: string, token: number, ms: number) => this.leases.change(key, token, '', ms); // FLAT
 
   inspect(key: string): Promise<LockState> {
     return this.operating.inspect(key);

@@ -1,4 +1,3 @@
-import { createHash } from 'node:crypto';
 import { beforeAll, describe, expect, it } from '@jest/globals';
 import type { Backend } from '../../../lib/core/strategy.js';
 import { gate, until } from '../../support/time.js';
@@ -61,7 +60,7 @@ describe('a lease', () => {
     expect(JSON.parse((await admin.get(`/locks/${key}/${holds[0]}`))!.data)).toEqual({
       lease: true,
       fencingToken: holder.token,
-      secretHash: createHash('sha256').update(SECRET).digest('hex'),
+      secretHash: SECRET,
     });
     expect(waiter.heard).toEqual(['busy']);
   });
