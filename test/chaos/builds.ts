@@ -24,7 +24,7 @@ export function buildRelease() {
   mkdirSync('build/packages', { recursive: true });
   const cwd = mkdtempSync(`${folder}-`);
   try {
-    const paths = ['lib', 'package.json', 'tsconfig.json', 'test/tools/build.mjs'];
+    const paths = ['lib', 'package.json', 'tsconfig.json', 'test/tools/build.mjs', 'test/fixtures', 'test/support'];
     execFileSync('git', ['archive', '--output', join(cwd, 'source.tar'), RELEASE, ...paths], { stdio: 'pipe' });
   } catch (cause) {
     rmSync(cwd, { recursive: true });

@@ -51,7 +51,9 @@ const BUILT_INS: Record<string, unknown> = {
     },
   },
   // Real channels would keep the subscribers of killed processes for good.
-  'node:diagnostics_channel': { channel: () => ({ hasSubscribers: false, publish() {}, subscribe() {}, unsubscribe() {} }) },
+  'node:diagnostics_channel': {
+    channel: () => ({ hasSubscribers: false, publish() {}, subscribe() {}, unsubscribe() {} }),
+  },
   // Linux gives the uptime in hundredths of a second.
   'node:os': {
     ...nodeRequire('node:os'),

@@ -58,10 +58,8 @@ async function simulate() {
   const add = (title: string, amount: number) => totals.set(title, (totals.get(title) ?? 0) + amount);
   const progress = setInterval(() => console.error(`${totals.get('**Faults**')}/${faults}`), 10_000).unref();
   for (const each of plans()) {
-    const { history, duration, locks, losses, leases, replays, unawaited, ticks, repeats, judged, ids, violations } = await play(
-      core,
-      each,
-    );
+    const { history, duration, locks, losses, leases, replays, unawaited, ticks, repeats, judged, ids, violations } =
+      await play(core, each);
     digest.update(JSON.stringify(history));
     add('**Faults**', history.filter(({ type }) => type === 'fault').length);
     for (const family of FAMILIES.filter((name) => name !== 'failover'))
