@@ -1,7 +1,8 @@
 import type { Violation } from './checker/findings.js';
 import type { Event } from './history.js';
 
-const LINES = 30;
+/** At most so many of the latest warnings are shown. */
+const WARNINGS = 10;
 /** How far back faults and warnings are shown, in milliseconds. */
 const LEAD_UP = 5000;
 
@@ -38,7 +39,10 @@ export function timeline({ rule, message, at, calls = [] }: Violation, history: 
   const lines = history
     .flatMap((event) => ((text) => (text ? [{ event, text }] : []))(describe(event)))
     .filter(({ event, text }) => event.type !== 'read' || lastSaid.get(event.by + text) === event)
-    .filter(({ event }, index, all) => event.type !== 'log' || index >= all.length - LINES)
+    .filter(
+      ({ event }, index, all) =>
+        event.type !== 'log' || all.slice(index).filter((it) => it.event.type === 'log').length <= WARNINGS,
+    )
     .map(({ event, text }) => `${((event.at - at) / 1000).toFixed(3).padStart(9)}  ${event.by.padEnd(7)} ${text}`);
   return [`the rule "${rule}" is broken. ${message}`, ...lines].join('\n');
 }

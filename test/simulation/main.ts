@@ -11,7 +11,7 @@ import { describePlan, FAULTS_PER_EPISODE, plan, type Plan } from './plan.js';
 import { PLANTED_BUGS } from './planted-bugs.js';
 
 const USAGE =
-  'npm run simulate -- [--seed <text>] [--faults <number>] [--episode <number>] [--broken | --plant <number>]';
+  'npm run simulate -- [--seed <text>] [--faults <number>] [--episode <number>] [--plant <number>] [--broken]';
 
 /** A planted bug gets this many faults in which to give itself away. */
 const CHANCES = 20_000;
@@ -90,6 +90,7 @@ async function simulate() {
 async function tryPlantedBugs() {
   const rows = [['', 'Planted bug', 'Rule', 'Caught']];
   for (const [index, bug] of PLANTED_BUGS.entries()) {
+    if (planted && planted !== index + 1) continue;
     const core = await loadCore(bug);
     let [injected, caught] = [0, false];
     for (const each of plans()) {
