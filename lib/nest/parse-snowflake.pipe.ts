@@ -1,7 +1,7 @@
 import { BadRequestException, Inject, Injectable, Optional, type PipeTransform } from '@nestjs/common';
 import { InvalidIdError } from '../core/errors.js';
 import { flag, optionsOf } from '../core/option-checks.js';
-import { readSnowflake } from '../core/snowflake/is-snowflake.js';
+import { readSnowflake } from '../core/snowflake/layout.js';
 import { SnowflakeService } from '../core/snowflake/snowflake.service.js';
 
 type Parsed<IsOptional> = IsOptional extends true ? string | null | undefined : string;

@@ -95,3 +95,65 @@ export class Layout {
     );
   }
 }
+
+/** An epoch and a layout, to pass as the `snowflake` option or spread into it. */
+export interface SnowflakePreset {
+  readonly epoch: number;
+  readonly bits: SnowflakeBits;
+}
+
+const preset = (epoch: number, bits: SnowflakeBits): SnowflakePreset =>
+  Object.freeze({ epoch, bits: Object.freeze(bits) });
+
+export const DEFAULTS = preset(1514736000000, { timestamp: 41, datacenter: 5, worker: 5, sequence: 12 });
+
+/** Well-known layouts. */
+export const snowflakePresets = Object.freeze({
+  twitter: preset(1288834974657, DEFAULTS.bits),
+  /** Discord's worker is the datacenter field here, and its process the worker field. */
+  discord: preset(1420070400000, DEFAULTS.bits),
+  /** 53 bits, for `nextNumber()`: 32 instances, each with 128 ids a millisecond. */
+  safeInteger: preset(DEFAULTS.epoch, { timestamp: 41, datacenter: 0, worker: 5, sequence: 7 }),
+});
+
+const ANY_63_BITS = new Layout(DEFAULTS.epoch, DEFAULTS.bits);
+
+/** Throws `InvalidIdError` unless `value` could be an id of some layout. @internal */
+export function readSnowflake(value: unknown): bigint {
+  return ANY_63_BITS.read(value);
+}
+
+/**
+ * Whether `value` could be an id: a string of decimal digits, a bigint or a safe integer, from 0 to 2^63 - 1. For DTO
+ * validators. A larger number is refused, since it has been rounded.
+ */
+export function isSnowflake(value: unknown): boolean {
+  try {
+    readSnowflake(value);
+    return true;
+  } catch (error) {
+    if (error instanceof InvalidIdError) return false;
+    throw error;
+  }
+}
+
+/** Draws an id's bits, one field a line and each in its own columns, with the fields' values. */
+export function explain(layout: Layout, id: bigint): string {
+  const { timestamp, date, datacenterId, workerId, sequence } = layout.decompose(id);
+  const values = {
+    timestamp: `${timestamp - layout.epoch} ms after the epoch: ${date.toISOString()}`,
+    datacenter: datacenterId,
+    worker: workerId,
+    sequence,
+  };
+  const binary = id.toString(2).padStart(layout.width, '0');
+  const lines = [`${'id'.padEnd(10)} ${binary} ${id}`];
+  let column = 0;
+  for (const field of ['timestamp', 'datacenter', 'worker', 'sequence'] as const) {
+    const end = column + layout.bits[field];
+    const drawn = binary.slice(column, end).padStart(end, '.').padEnd(layout.width, '.');
+    if (end > column) lines.push(`${field.padEnd(10)} ${drawn} ${values[field]}`);
+    column = end;
+  }
+  return lines.join('\n');
+}

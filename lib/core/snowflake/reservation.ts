@@ -1,47 +1,46 @@
 import { randomBytes, randomInt } from 'node:crypto';
 import { hostname } from 'node:os';
-import { ShuttingDownError, WorkerIdUnavailableError } from '../errors.js';
+import { InvalidOptionsError, ShuttingDownError, WorkerIdUnavailableError } from '../errors.js';
 import type { StrategyContext } from '../strategy.js';
-import type { Clock } from './clock.js';
+import { TrustedTime, type Clock } from './clock.js';
 import { Generator, RESERVE, SPREAD, type Range, type RangeSource } from './generator.js';
-import { writeLayout } from './layout-record.js';
-import { LayoutWatch } from './layout-watch.js';
-import { isFree, isSameLease, raised, type SlotHolder, type SlotRecord } from './slot-record.js';
-import { findSlot, slotName, type ClaimResult } from './slot-search.js';
-import { SlotStore, type SlotBackend } from './slot-store.js';
+import { LayoutWatch, writeLayout } from './layout-watch.js';
+import { isFree, isUnrenewed, raised, type SlotHolder, type SlotRecord } from './slot-record.js';
+import { findSlot, isClaim, slotName, type Claim, type ClaimResult } from './slot-search.js';
+import { SlotStore, type SlotServer, type SlotStoreOptions } from './slot-store.js';
 import type { SnowflakeSettings } from './snowflake.options.js';
-import { TrustedTime } from './trusted-time.js';
 
 const MIN_ATTEMPT_TIMEOUT = 2000;
 const HAND_BACK_TIMEOUT = 1000;
-const LAYOUT_TIMEOUT = 1000;
 
 const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
 
+export const shuttingDown = (): Error =>
+  new ShuttingDownError('The application is shutting down and issues no more ids.');
+
 /**
- * The life of one process's worker slot: claimed at start-up, extended ahead of time, replaced if someone else takes
- * it, and handed back. The generator only ever gets a range that the server has acknowledged. Leases decide who may
- * reserve next, and uniqueness doesn't depend on them.
+ * One process's worker slot: claimed at start-up, extended ahead of time, replaced if someone else takes
+ * it, and handed back. The generator only ever gets a range that the server has acknowledged. The slot's expiry
+ * decides only who may reserve next: uniqueness doesn't depend on it.
  */
 export class Reservation implements RangeSource {
   readonly generator: Generator;
   readonly #owner = `${hostname()}/${process.pid}/${randomBytes(9).toString('base64url')}`;
   readonly #trustedTime: TrustedTime;
-  readonly #attemptTimeout: number;
-  #backend: SlotBackend | undefined;
-  #store: SlotStore | undefined;
-  #layoutStore: SlotStore | undefined;
+  readonly #stores: SlotStore[] = [];
+  #server: SlotServer | undefined;
   #started: Promise<void> | undefined;
   /** The slot of the latest claim, which may be ours on the server though no answer came. */
   #claiming: number | undefined;
-  /** When the lease that was last confirmed ends, on the monotonic clock. */
-  #leaseEnd = -Infinity;
+  /** The slot's last confirmed expiry, on the monotonic clock. */
+  #expiry = -Infinity;
   /** What has gone wrong since then, and whether that was the loss of the slot. */
   #trouble: string | undefined;
   #displaced = false;
   #clockAhead = false;
   #renewNow: (() => void) | undefined;
-  #stopped: Promise<void> | undefined;
+  #stopped: Promise<unknown> | undefined;
+  #handedBack = false;
 
   constructor(
     private readonly settings: SnowflakeSettings,
@@ -53,13 +52,15 @@ export class Reservation implements RangeSource {
     const firstSequence = pool.count > 1 ? randomInt(SPREAD) : 0;
     this.generator = new Generator(layout, clock, this, { onClockRollback, firstSequence });
     this.#trustedTime = new TrustedTime(clock, lease);
-    this.#attemptTimeout = Math.max(MIN_ATTEMPT_TIMEOUT, Math.ceil(lease / 3));
   }
 
   /** Resolves once ids can be issued. It gives up on a server that answers nothing for `timeout` ms, and can be repeated. */
-  async start(backend: SlotBackend, timeout: number): Promise<void> {
+  async start(server: SlotServer, timeout: number): Promise<void> {
+    if (this.#handedBack) this.#stopped = this.#started = this.#trouble = undefined;
+    this.#handedBack = false;
     if (this.#stopped) throw this.refusal();
-    await (this.#started ??= this.#start(backend, timeout).catch((error: unknown) => {
+    await (this.#started ??= this.#start(server, timeout).catch((error: unknown) => {
+      this.#closeStores();
       this.#started = undefined;
       this.#trouble = messageOf(error);
       throw error;
@@ -67,18 +68,19 @@ export class Reservation implements RangeSource {
   }
 
   /** Stops issuing at once, then hands the rest of the range back. Never rejects. */
-  stop(): Promise<void> {
+  async stop(): Promise<void> {
     this.generator.revoke();
-    this.#store?.close();
-    this.#layoutStore?.close();
-    return (this.#stopped ??= this.#handBack());
+    this.#closeStores();
+    await (this.#stopped ??= Promise.allSettled([this.#started, this.#handBack()]).then(
+      () => (this.#handedBack = true),
+    ));
   }
 
   /** Why this process shouldn't be relied on for ids, if there is a reason. */
   problem(): string | undefined {
     if (this.#stopped || this.generator.room === 0) return this.refusal().message;
-    if (this.clock.elapsed() < this.#leaseEnd) return undefined;
-    return this.#trouble ?? 'The lease of the worker slot was not renewed in time.';
+    if (this.clock.elapsed() < this.#expiry) return undefined;
+    return this.#trouble ?? 'The worker slot was not renewed in time.';
   }
 
   runningLow(): void {
@@ -86,7 +88,7 @@ export class Reservation implements RangeSource {
   }
 
   refusal(): Error {
-    if (this.#stopped) return new ShuttingDownError('The application is shutting down and issues no more ids.');
+    if (this.#stopped) return shuttingDown();
     if (!this.generator.range) {
       return new WorkerIdUnavailableError(
         'No worker slot is reserved yet. Ids begin once one is. ' +
@@ -99,80 +101,84 @@ export class Reservation implements RangeSource {
     );
   }
 
-  async #start(backend: SlotBackend, timeout: number): Promise<void> {
-    const attemptTimeout = this.#attemptTimeout;
-    this.#backend = backend;
-    this.#store = new SlotStore(backend, this.clock, { attemptTimeout, timeout, keepAlive: true });
+  async #start(server: SlotServer, timeout: number): Promise<void> {
+    this.#server = server;
+    const watch = new LayoutWatch(this.settings.layout, this.clock, this.logger);
+    const store = this.#openStore({ timeout, keepAlive: true });
+    const log = (message: string): void => this.logger.warn((this.#trouble = message));
+    let claim = await this.#find(store, log);
     try {
-      await this.#find(this.#store, (message) => this.logger.warn((this.#trouble = message)));
-    } finally {
-      this.#store.close();
+      while (!(await watch.admit(store, claim.range.slot, log))) claim = await this.#reclaim(store, claim, log);
+    } catch (error) {
+      if (error instanceof InvalidOptionsError) await this.#handBack();
+      throw error;
     }
     if (this.#stopped) throw this.refusal();
-    this.#store = new SlotStore(backend, this.clock, {
-      attemptTimeout,
-      timeout: Infinity,
-      keepAlive: false,
-      onFailure: (error) =>
-        this.#report(`Could not extend the range reserved for ids, which go on until it is spent. ${messageOf(error)}`),
-    });
-    void this.#keep(this.#store);
-    await this.#watchLayouts(backend);
+    this.#confirm(claim);
+    const onFailure = (error: unknown): void =>
+      this.#report(`Could not extend the range reserved for ids, which go on until it is spent. ${messageOf(error)}`);
+    void this.#keep(this.#openStore({ timeout: Infinity, keepAlive: false, onFailure }));
+    watch.keepWatching(this.#openStore({ timeout, keepAlive: false }), () => this.generator.slot).catch(() => {});
   }
 
-  async #watchLayouts(backend: SlotBackend): Promise<void> {
-    const timeout = LAYOUT_TIMEOUT;
-    const store = new SlotStore(backend, this.clock, { attemptTimeout: timeout, timeout, keepAlive: false });
-    this.#layoutStore = store;
-    const watch = new LayoutWatch(this.settings.layout, store, this.logger, () => this.generator.slot);
-    // Start-up waits for this, so the process must not end meanwhile.
-    const cancel = this.clock.after(3 * timeout, () => {}, true);
-    await watch.start();
-    cancel();
+  #openStore(options: Omit<SlotStoreOptions, 'attemptTimeout'>): SlotStore {
+    const attemptTimeout = Math.max(MIN_ATTEMPT_TIMEOUT, Math.ceil(this.settings.lease / 3));
+    const store = new SlotStore(this.#server!, this.clock, { attemptTimeout, ...options });
+    this.#stores.push(store);
+    return store;
+  }
+
+  #closeStores(): void {
+    for (const store of this.#stores.splice(0)) store.close();
   }
 
   async #keep(store: SlotStore): Promise<void> {
-    while (!this.#stopped) {
+    while (!store.closed) {
       try {
         await store.pause(this.settings.lease / 3, new Promise((resolve) => (this.#renewNow = resolve)));
         const { slot } = this.generator.range!;
-        if ((await this.#claim(store, slot)) === 'claimed') continue;
+        const result = await this.#claim(store, slot);
+        if (isClaim(result)) {
+          this.#confirm(result);
+          continue;
+        }
         if (!this.#displaced) this.#trouble = undefined; // Worth a warning of its own, also after an outage.
         this.#displaced = true;
-        this.#leaseEnd = -Infinity;
+        this.#expiry = -Infinity;
         this.#report(`Another instance has taken ${slotName(this.settings.layout, slot)}. Reserving afresh.`);
-        await this.#find(store, () => {});
+        this.#confirm(await this.#find(store, () => {}));
       } catch (error) {
         this.#report(messageOf(error));
       }
     }
   }
 
-  #find(store: SlotStore, log: (message: string) => void): Promise<void> {
+  #find(store: SlotStore, log: (message: string) => void): Promise<Claim> {
     const { pool, layout } = this.settings;
     const claim = (slot: number, overdue?: SlotHolder) => this.#claim(store, slot, overdue);
     return findSlot({ pool, layout, store, clock: this.clock, log, claim });
   }
 
+  async #reclaim(store: SlotStore, { range }: Claim, log: (message: string) => void): Promise<Claim> {
+    const result = await this.#claim(store, range.slot);
+    return isClaim(result) ? result : this.#find(store, log);
+  }
+
   /** Takes a slot or extends it, which is the same step, and so is safe to repeat. */
-  async #claim(store: SlotStore, slot: number, overdue?: SlotHolder): Promise<ClaimResult> {
+  #claim(store: SlotStore, slot: number, overdue?: SlotHolder): Promise<ClaimResult> {
     this.#claiming = slot;
-    let decidedAt = 0;
-    const answer = await store.update<Range | Exclude<ClaimResult, 'claimed'>>(slot, (record, now) => {
+    return store.update<ClaimResult>(slot, (record, now) => {
       if (!record) return { answer: 'unreadable' };
       const { holder } = record;
-      if (holder && holder.owner !== this.#owner && !isFree(record, now) && !isSameLease(holder, overdue)) {
+      if (holder && holder.owner !== this.#owner && !isFree(record, now) && !isUnrenewed(holder, overdue)) {
         return { write: this.#giveWay(slot, record, holder), answer: holder };
       }
-      decidedAt = this.clock.elapsed();
+      const decidedAt = this.clock.elapsed();
       const range = this.#nextRange(slot, record, now);
       const { lease, layout } = this.settings;
       const ours = { owner: this.#owner, floor: range.floor, expires: now + lease, lease, layout: writeLayout(layout) };
-      return { write: { mark: range.mark, holder: ours }, answer: range };
+      return { write: { mark: range.mark, holder: ours }, answer: { range, decidedAt } };
     });
-    if (typeof answer === 'string' || 'owner' in answer) return answer;
-    if (!this.#stopped) this.#confirm(answer, decidedAt);
-    return 'claimed';
   }
 
   #nextRange(slot: number, { mark, holder }: SlotRecord, now: number): Range {
@@ -188,7 +194,7 @@ export class Reservation implements RangeSource {
         // A server that lost data learns again what it had granted.
         range?.slot === slot ? range.mark : 0,
         time + Math.max(this.settings.lease, 2 * RESERVE),
-        // No longer than the shortest lease, which each turn of a crash loop waits out: the mark can't gain on time.
+        // Each turn of a crash loop waits at least this long for the slot to expire, so the mark can't gain on the clock.
         used + RESERVE,
       ),
     };
@@ -205,10 +211,11 @@ export class Reservation implements RangeSource {
     return raised(record, this.generator.range!.mark);
   }
 
-  #confirm(range: Range, decidedAt: number): void {
+  #confirm({ range, decidedAt }: Claim): void {
+    if (this.#stopped) return;
     const announce = this.#trouble !== undefined || range.slot !== this.generator.range?.slot;
     this.generator.assign(range);
-    this.#leaseEnd = decidedAt + this.settings.lease;
+    this.#expiry = decidedAt + this.settings.lease;
     this.#trouble = undefined;
     this.#displaced = false;
     if (announce) this.logger.log(`Issuing ids as ${slotName(this.settings.layout, range.slot)}.`);
@@ -231,9 +238,9 @@ export class Reservation implements RangeSource {
 
   async #handBack(): Promise<void> {
     const { position, range } = this.generator;
-    if (!this.#backend || this.#claiming === undefined) return;
+    if (!this.#server || this.#claiming === undefined) return;
     const timeout = HAND_BACK_TIMEOUT;
-    const store = new SlotStore(this.#backend, this.clock, { attemptTimeout: timeout, timeout, keepAlive: true });
+    const store = new SlotStore(this.#server, this.clock, { attemptTimeout: timeout, timeout, keepAlive: true });
     const handBack = (slot: number) =>
       store.update(slot, (record) => {
         const write =
@@ -245,7 +252,7 @@ export class Reservation implements RangeSource {
     try {
       await Promise.all([...new Set([range?.slot ?? this.#claiming, this.#claiming])].map(handBack));
     } catch (error) {
-      this.logger.warn(`Could not hand the worker slot back; it is free once its lease runs out. ${messageOf(error)}`);
+      this.logger.warn(`Could not hand the worker slot back; it is free after snowflake.lease. ${messageOf(error)}`);
     } finally {
       store.close();
     }

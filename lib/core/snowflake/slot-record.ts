@@ -10,10 +10,10 @@ export interface SlotHolder {
   readonly owner: string;
   /** The last millisecond that anyone else may have used. Handing back never takes the mark below it. */
   readonly floor: number;
-  /** When the lease runs out, on the server's clock, and how long it is. */
+  /** The slot's expiry, on the server's clock, and the holder's `snowflake.lease`. */
   readonly expires: number;
   readonly lease: number;
-  /** As `writeLayout` gives it. Version 0.1 neither writes nor reads it. */
+  /** As `writeLayout` gives it. The first release's records lack it. */
   readonly layout?: string;
 }
 
@@ -42,7 +42,7 @@ export function isFree({ holder }: SlotRecord, now: number): boolean {
 }
 
 /** Whether nobody took or renewed the slot between two sightings of its holder. */
-export function isSameLease(first: SlotHolder | undefined, second: SlotHolder | undefined): boolean {
+export function isUnrenewed(first: SlotHolder | undefined, second: SlotHolder | undefined): boolean {
   return first?.owner === second?.owner && first?.expires === second?.expires;
 }
 

@@ -1,10 +1,9 @@
 import { InvalidOptionsError } from '../errors.js';
 import { IMPORT_THE_MODULE, madeByHand } from '../missing-module.js';
 import { integer, invalid } from '../option-checks.js';
-import { explain } from './explain.js';
 import type { Generator } from './generator.js';
-import { instant, type Instant } from './instant.js';
-import type { Layout, ParsedSnowflake } from './layout.js';
+import { explain, type Layout, type ParsedSnowflake } from './layout.js';
+import { instant, type Instant } from './snowflake.options.js';
 
 const MAX_BATCH = 1_000_000;
 const SAFE_BITS = 53;

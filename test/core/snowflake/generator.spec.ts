@@ -2,9 +2,8 @@ import { afterEach, describe, expect, it, jest } from '@jest/globals';
 import { snowflakePresets } from 'nestjs-distributed';
 import { Generator } from '../../../lib/core/snowflake/generator.js';
 import { Layout } from '../../../lib/core/snowflake/layout.js';
-import { predictableIds } from '../../../lib/core/snowflake/predictable-ids.js';
 import { snowflakeSettings } from '../../../lib/core/snowflake/snowflake.options.js';
-import { prepareIds } from '../../../lib/core/snowflake/start-ids.js';
+import { predictableIds, prepareIds } from '../../../lib/core/snowflake/ids.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { increasing, START, thrownBy, World, YEAR } from './world.js';
 

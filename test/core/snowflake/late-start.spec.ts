@@ -22,13 +22,27 @@ describe('ids whose slot is reserved later', () => {
     expect(world.tasks.size).toBe(0);
   });
 
-  it('reserve nothing once stopped', async () => {
-    const world = new World();
-    const machine = world.machine().prepare(FIXED);
-    await machine.stop();
-    await expect(machine.ids.reserve(machine)).rejects.toMatchObject({ code: 'SHUTTING_DOWN' });
-    expect(world.requests).toBe(0);
-  });
+  it.each([[FIXED], [{}]])(
+    'begin again after a stop, but not while the slot is being handed back (%j)',
+    async (options) => {
+      const world = new World();
+      const machine = await world.start(options);
+      const last = machine.service.nextBigInt();
+      const stopping = machine.ids.stop();
+      await expect(machine.ids.reserve(machine)).rejects.toMatchObject({ code: 'SHUTTING_DOWN' });
+      await world.finish(stopping);
+      machine.skew = -5000;
+      await world.finish(machine.ids.reserve(machine));
+      expect(machine.service.nextBigInt()).toBeGreaterThan(last);
+      await world.pass(60_000);
+      expect(machine.ids.status().healthy).toBe(true);
+      await machine.stop();
+      expect([[...world.records.values()].filter((record) => JSON.parse(record).owner), world.tasks.size]).toEqual([
+        [],
+        0,
+      ]);
+    },
+  );
 
   it.each([0, 1, 2, 3, 4, 5, 6, 7, 8, 9])('leave no slot or timer when stopped %d ms into the attempt', async (ms) => {
     const world = new World();

@@ -1,25 +1,75 @@
 import { describe, expect, it } from '@jest/globals';
-import { START, World } from './world.js';
+import { START, thrownBy, World, YEAR } from './world.js';
 
 const LATER = { epoch: '2020-01-01' };
 const SAME_ID = expect.stringMatching(/another id layout.*The two can issue the same id/);
+const REFUSED = { code: 'OPTIONS_INVALID', message: SAME_ID };
 
 describe('instances that share worker slots', () => {
   it.each([
     ['epoch', LATER],
     ['sequence bits', { bits: { sequence: 11 } }],
     ['worker bits', { bits: { worker: 4 } }],
-  ])('are warned when their %s differ: the newcomer at start-up, the other within a minute', async (_, options) => {
+  ])('refuse a newcomer whose %s differ, which issues no id and leaves nothing behind', async (_, options) => {
     const world = new World();
     const first = await world.start({ workerId: 1 });
-    const second = await world.start({ ...options, workerId: 2 });
-    expect([first.warnings, second.warnings]).toEqual([[], [SAME_ID]]);
-    expect(second.warnings[0]).toContain(`'${world.record(1).owner}' uses`);
-    expect(second.warnings[0]).toContain('epoch 2017-12-31T16:00:00.000Z and bits 41/5/5/12');
-    await world.pass(61_000);
-    expect(first.warnings).toEqual([SAME_ID]);
+    const second = world.machine();
+    const outcome = second.start({ ...options, workerId: 2 }).catch((error) => error);
+    await world.pass(1000);
+    expect(thrownBy(() => second.next())).toMatchObject({ code: 'WORKER_ID_UNAVAILABLE' });
+    const refusal = await world.finish(outcome);
+    expect(refusal).toMatchObject(REFUSED);
+    expect(refusal.message).toContain(`'${world.record(1).owner}' uses`);
+    expect(refusal.message).toContain('epoch 2017-12-31T16:00:00.000Z and bits 41/5/5/12');
+    expect(world.time - START).toBeLessThan(3600);
+    expect([world.record(2).owner, world.record(-1).layouts.length]).toEqual([undefined, 1]);
+    await world.pass(130_000);
+    expect([first.warnings, first.ids.status().healthy]).toEqual([[], true]);
+  });
+
+  it('refuse it also when the instance that recorded their layout is long gone', async () => {
+    const world = new World();
+    const recorded = await world.start();
+    await world.start();
+    await recorded.stop();
+    await expect(world.start(LATER)).rejects.toMatchObject(REFUSED);
+  });
+
+  it.each([0, -YEAR])("let it start once a crashed instance's slot has expired (server's clock: %d)", async (skew) => {
+    const world = new World();
+    (await world.start({ workerId: 1 })).frozen = true;
+    world.serverSkew = skew;
+    const { ids, warnings } = await world.start({ ...LATER, workerId: 2 });
+    expect(world.time - START).toBeLessThan(10_300);
+    expect([ids.status().healthy, warnings[0]]).toEqual([true, expect.stringContaining('Waiting up to 10000 ms')]);
+  });
+
+  it('refuse it when one instance has crashed and another runs', async () => {
+    const world = new World();
+    (await world.start({ workerId: 1 })).frozen = true;
+    await world.start({ workerId: 2 });
+    await expect(world.start({ ...LATER, workerId: 3 })).rejects.toMatchObject(REFUSED);
+  });
+
+  it('let another of their own start while a newcomer is being refused', async () => {
+    const world = new World();
+    await world.start({ workerId: 1 });
+    const outcome = world
+      .machine()
+      .start({ ...LATER, workerId: 2 })
+      .catch((error) => error);
+    await world.pass(100);
+    expect((await world.start({ workerId: 3 })).ids.status().healthy).toBe(true);
+    expect(await outcome).toMatchObject(REFUSED);
+  });
+
+  it('only warn, once, of a clash that arose while the record of layouts was lost', async () => {
+    const world = new World();
+    const first = await world.start({ workerId: 1 });
+    world.records.delete(-1);
+    const second = await world.start({ ...LATER, workerId: 2 });
     await world.pass(300_000);
-    expect([first.warnings.length, second.warnings.length]).toEqual([1, 1]);
+    expect([first.warnings, second.warnings]).toEqual([[SAME_ID], [SAME_ID]]);
   });
 
   it('are told that only parsing differs when the same bits are split another way', async () => {
@@ -36,11 +86,13 @@ describe('instances that share worker slots', () => {
     expect(machines.flatMap(({ warnings }) => warnings)).toEqual([]);
   });
 
-  it('are warned when they start at the same moment', async () => {
+  it.each([false, true])('never both start at the same moment (after a crash: %p)', async (crashed) => {
     const world = new World();
-    const [first, second] = [world.machine(), world.machine()];
-    await world.finish(Promise.all([first.start({ workerId: 1 }), second.start({ ...LATER, workerId: 2 })]));
-    expect([...first.warnings, ...second.warnings]).toEqual([SAME_ID]);
+    if (crashed) (await world.start({ workerId: 0, lease: '30s' })).frozen = true;
+    const outcomes = await world.finish(
+      Promise.allSettled([world.machine().start({ ...LATER, workerId: 1 }), world.machine().start({ workerId: 2 })]),
+    );
+    expect(outcomes.filter(({ status }) => status === 'rejected')).toMatchObject([{ reason: REFUSED }]);
   });
 
   it('are warned once of a layout that is no longer used', async () => {
@@ -48,16 +100,6 @@ describe('instances that share worker slots', () => {
     await (await world.start(LATER)).stop();
     expect((await world.start()).warnings).toEqual([expect.stringContaining('which may have stopped')]);
     expect((await world.start()).warnings).toEqual([]);
-  });
-
-  it('record a layout again that was struck off while in use', async () => {
-    const world = new World();
-    const recorded = await world.start(LATER);
-    await world.start(LATER);
-    await recorded.stop();
-    await world.start();
-    await world.pass(61_000);
-    expect((await world.start()).warnings).toEqual([expect.stringContaining('The instance')]);
   });
 
   it('find out in one more round trip, with a million slots', async () => {
@@ -76,16 +118,15 @@ describe('instances that share worker slots', () => {
     expect(world.records.get(-1)).toBe(text);
   });
 
-  it.each([
-    ['refuses', () => Promise.reject(new Error('No such slot'))],
-    ['never answers', () => new Promise<void>(() => {})],
-  ])('start within a second on a strategy that %s a request for that record', async (_, answer) => {
+  it('do not start unchecked if the record of layouts gets no answer', async () => {
     const world = new World();
     const machine = world.machine();
     const updateSlot = machine.updateSlot.bind(machine);
-    machine.updateSlot = (slot, change) => (slot < 0 ? answer() : updateSlot(slot, change));
-    await world.start({}, machine);
-    expect([machine.ids.status().healthy, machine.warnings]).toEqual([true, []]);
-    expect(world.time - START).toBeLessThan(1010);
+    machine.updateSlot = (slot, change, timeout) => {
+      if (slot < 0) machine.link = 'silent';
+      return updateSlot(slot, change, timeout);
+    };
+    await expect(world.start({}, machine)).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
+    expect(thrownBy(() => machine.next())).toMatchObject({ code: 'WORKER_ID_UNAVAILABLE' });
   });
 });

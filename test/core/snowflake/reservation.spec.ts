@@ -1,5 +1,5 @@
 import { describe, expect, it } from '@jest/globals';
-import { LAYOUTS_SLOT } from '../../../lib/core/snowflake/layout-record.js';
+import { LAYOUTS_SLOT } from '../../../lib/core/snowflake/layout-watch.js';
 import { START, thrownBy, World, YEAR, type Machine } from './world.js';
 
 const FIXED = { workerId: 0 };

@@ -140,8 +140,12 @@ describe('generators that share two slots through clock steps, pauses, crashes, 
   it('do repeat ids when the reservation is taken out, and only the leases are left', async () => {
     const forgetMarks = (machine: Machine) => {
       const updateSlot = machine.updateSlot.bind(machine);
-      machine.updateSlot = (slot, change) =>
-        updateSlot(slot, (stored, now) => change(stored && JSON.stringify({ ...JSON.parse(stored), mark: 0 }), now));
+      machine.updateSlot = (slot, change, timeout) =>
+        updateSlot(
+          slot,
+          (stored, now) => change(stored && JSON.stringify({ ...JSON.parse(stored), mark: 0 }), now),
+          timeout,
+        );
     };
     const property = fc.asyncProperty(schedules, async (schedule) => void (await play(schedule, forgetMarks)));
     const { errorInstance } = await fc.check(property, { seed: 4, numRuns: 300, endOnFailure: true });

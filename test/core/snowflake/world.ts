@@ -1,7 +1,7 @@
 import { BackendUnavailableError } from '../../../lib/core/errors.js';
 import type { Clock } from '../../../lib/core/snowflake/clock.js';
 import { snowflakeSettings } from '../../../lib/core/snowflake/snowflake.options.js';
-import { prepareIds, type PreparedIds } from '../../../lib/core/snowflake/start-ids.js';
+import { prepareIds, type PreparedIds } from '../../../lib/core/snowflake/ids.js';
 
 export const START = Date.UTC(2024, 0, 1);
 export const YEAR = 365 * 24 * 3600 * 1000;
@@ -76,6 +76,7 @@ export class Machine {
   link: Link = 'up';
   latency = 1;
   ids!: PreparedIds;
+  readonly #timeouts = new Set<() => void>();
   readonly logs: string[] = [];
   readonly warnings: string[] = [];
 
@@ -111,12 +112,24 @@ export class Machine {
     await this.prepare(options).ids.reserve(this);
   }
 
-  stop() {
-    return this.world.finish(this.ids.stop());
+  /** As an application closes: the requests that are still unanswered are dropped last. */
+  async stop() {
+    await this.world.finish(this.ids.stop());
+    for (const cancel of this.#timeouts) cancel();
+  }
+
+  updateSlot(slot: number, change: Change, timeout = Infinity) {
+    return new Promise<void>((resolve, reject) => {
+      const cancel = this.clock.after(timeout, () => reject(new BackendUnavailableError('No answer in time.')), true);
+      this.#timeouts.add(cancel);
+      void this.#readAndSet(slot, change)
+        .finally(() => (cancel(), this.#timeouts.delete(cancel)))
+        .then(resolve, reject);
+    });
   }
 
   /** A read and then a compare-and-set, each with its own round trip, as on a real server. */
-  async updateSlot(slot: number, change: Change) {
+  async #readAndSet(slot: number, change: Change) {
     const { world } = this;
     for (;;) {
       const [stored, now] = await this.#ask(() => [world.records.get(slot), world.time + world.serverSkew] as const);
