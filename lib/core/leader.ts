@@ -8,7 +8,10 @@ import type { Locker } from './lock/locker.js';
 const FIRST_PAUSE = 250;
 const LONGEST_PAUSE = 30_000;
 
-/** One instance's `@WhileLeader` method: it queues for the lock, leads, and after a loss or an error queues again. */
+/**
+ * One instance's `@WhileLeader` method. It queues for the lock and calls the method. Its term lasts until the lock is
+ * lost or released, the method throws, or the candidate withdraws. After a loss or an error it queues again.
+ */
 export class Candidate {
   readonly #withdrawal = new AbortController();
   #term: CallLock | undefined;
@@ -34,7 +37,7 @@ export class Candidate {
     );
   }
 
-  /** Leaves the queue, or tells the method to end. The lock stays held until it has, so that two never lead at once. */
+  /** Leaves the queue, or ends the term. The lock stays held until the method has settled, so that two never lead at once. */
   withdraw(reason: Error): void {
     clearTimeout(this.#timer);
     this.#withdrawal.abort(reason);
@@ -44,8 +47,21 @@ export class Candidate {
   async #serve(lock: CallLock): Promise<void> {
     const begunAt = performance.now();
     this.#term = lock;
+    const { signal } = lock;
+    const aborted = new Promise((resolve) => signal.addEventListener('abort', resolve, { once: true }));
+    const release = lock.release.bind(lock);
+    // The signal aborts first, so that what the method started has been told to stop before another instance can lead.
+    lock.release = () => {
+      if (!signal.aborted) this.withdraw(new LockLostError('This instance has resigned as the leader.', lock.call));
+      return release();
+    };
     try {
+      if (this.#withdrawal.signal.aborted) return; // It withdrew while the grant was on its way.
       await this.lead(lock);
+      if (!signal.aborted) await aborted;
+    } catch (cause) {
+      detached(() => lock.interrupt(new LockLostError("The leader's method failed.", { cause, ...lock.call })));
+      throw cause;
     } finally {
       this.#term = undefined;
       if (performance.now() - begunAt >= LONGEST_PAUSE) this.#failures = 0;

@@ -3,28 +3,43 @@ import { Module } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { DistributedModule, LockService, memory, WithLock, type Strategy } from 'nestjs-distributed';
 import { startApp } from '../support/app.js';
+import { Child } from '../support/child.js';
 import { onCleanup } from '../support/cleanup.js';
 
 const refusal = (text: string) => ({ code: 'OPTIONS_INVALID', message: expect.stringContaining(text) });
 
-function underNodeEnv(value: string) {
-  const replaced = jest.replaceProperty(process, 'env', { ...process.env, NODE_ENV: value });
+function underEnv(env: NodeJS.ProcessEnv) {
+  const replaced = jest.replaceProperty(process, 'env', env);
   onCleanup(() => replaced.restore());
 }
 
 describe('with no strategy', () => {
-  test('start-up fails in production, unless memory() is meant', async () => {
-    underNodeEnv('production');
-    await expect(startApp()).rejects.toMatchObject(refusal('or memory() if'));
+  test.each([
+    [{ NODE_ENV: 'production' }, "where NODE_ENV is 'production'"],
+    [{ NODE_ENV: 'staging' }, "where NODE_ENV is 'staging'"],
+    [{ NODE_ENV: 'prod' }, "where NODE_ENV is 'prod'"],
+    [{ KUBERNETES_SERVICE_HOST: '127.0.0.1' }, 'under Kubernetes'],
+    [{ NODE_ENV: ' ', pm_id: '0' }, 'under PM2'],
+    [{ DYNO: 'web.1' }, 'under Heroku'],
+    [{ SYSTEMD_EXEC_PID: `${process.pid}` }, 'in a systemd service'],
+  ])('start-up fails under %j, unless memory() is meant', async (env, reason) => {
+    underEnv(env);
+    await expect(startApp()).rejects.toMatchObject(refusal(`needs a strategy ${reason}`));
     expect((await startApp({ strategy: memory() })).logs.join()).not.toContain('no strategy');
   });
 
   test.each([
-    ['development', 1],
-    ['test', 0],
-  ])('under NODE_ENV=%s there are %i warnings', async (environment, count) => {
-    underNodeEnv(environment);
+    [{}, 1],
+    [{ SYSTEMD_EXEC_PID: '2', PM2_HOME: '/home/me/.pm2' }, 1],
+    [{ NODE_ENV: ' Development ', KUBERNETES_SERVICE_HOST: '127.0.0.1' }, 1],
+    [{ NODE_ENV: 'test', KUBERNETES_SERVICE_HOST: '127.0.0.1' }, 0],
+  ])('under %j it starts, with %i warnings', async (env, count) => {
+    underEnv(env);
     expect((await startApp()).logs.filter((line) => line.includes('has no strategy'))).toHaveLength(count);
+  });
+
+  test('start-up fails in a worker of node:cluster, even in a test', async () => {
+    expect(await (await Child.start('cluster-worker')).call('boot')).toContain('in a worker of node:cluster');
   });
 });
 

@@ -1,5 +1,7 @@
 import { Inject } from '@nestjs/common';
 import { IMPORT_THE_MODULE } from '../../core/missing-module.js';
+import type { Wrapper } from '../container.js';
+import { probe } from '../integrations/integration.js';
 import { LockInterceptor } from './lock.interceptor.js';
 
 // Nest prints the description when it can't inject the property, so the description names the fix.
@@ -18,12 +20,32 @@ export function interceptorOf(instance: unknown): LockInterceptor | undefined {
   return LockInterceptor.real((instance as Bindable | undefined)?.[INTERCEPTOR]);
 }
 
-/** Whether `value` has decorated methods. */
-export function needsBinding(value: unknown): value is object {
-  return typeof value === 'object' && value !== null && INTERCEPTOR in value;
-}
-
 /** Binds an object that Nest didn't construct. */
 export function bind(instance: object, interceptor: LockInterceptor): void {
   Object.defineProperty(instance, INTERCEPTOR, { value: interceptor, writable: true, configurable: true });
+}
+
+/**
+ * Nest injects no properties into `useValue` and `useFactory` providers. This binds those that exist, and has factories
+ * that are yet to run, for every request perhaps, bind what they make.
+ */
+export function bindFactories(providers: Wrapper[], interceptor: LockInterceptor): void {
+  bindInstances(providers, interceptor);
+  for (const provider of providers) {
+    if (!provider.inject) continue; // Only a factory has that list. Nest 10.0 has no `isFactory`.
+    const factory = provider.metatype as (...args: unknown[]) => unknown;
+    provider.metatype = async (...args: unknown[]) => bindIfNeeded(await factory(...args), interceptor);
+  }
+}
+
+/** Has to run again before any module's hooks, for the factories that were under way during `bindFactories`. */
+export function bindInstances(providers: Wrapper[], interceptor: LockInterceptor): void {
+  for (const { instance } of providers) bindIfNeeded(instance, interceptor);
+}
+
+/** A value that two applications share stays with the first, until that one closes. */
+function bindIfNeeded(value: unknown, interceptor: LockInterceptor): unknown {
+  const decorated = typeof value === 'object' && value !== null && probe(() => INTERCEPTOR in value);
+  if (decorated && (interceptorOf(value)?.closed ?? true)) bind(value, interceptor);
+  return value;
 }

@@ -39,6 +39,11 @@ export class LockInterceptor implements NestInterceptor {
     return this.#locker.state === 'closed';
   }
 
+  /** @internal */
+  serves(locker: Locker): boolean {
+    return this.#locker === locker;
+  }
+
   intercept(context: ExecutionContext, next: CallHandler<unknown>): Observable<unknown> {
     return pipeline.intercept(context, next);
   }

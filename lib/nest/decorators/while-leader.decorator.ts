@@ -1,5 +1,5 @@
-import { recordMethod } from './decorated-methods.js';
-import { keyMaker, type KeyMaker } from './key-template.js';
+import { recordMethod, type DecoratedMethod } from './decorated-methods.js';
+import { keyMaker } from './key-template.js';
 import type { LockKey } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
 import { checkLockOptions, type CheckedOptions, type LockOptions } from '../../core/lock/lock.options.js';
@@ -7,23 +7,15 @@ import { checkLockOptions, type CheckedOptions, type LockOptions } from '../../c
 /** The options of `@WhileLeader`. The `ttl` is how long a dead leader goes unreplaced. */
 export type LeaderOptions = Pick<LockOptions, 'ttl' | 'strategy'>;
 
-/** What `@WhileLeader` knows about a method. @internal */
-export interface LeaderMethod {
-  readonly key: KeyMaker;
-  readonly options: CheckedOptions;
-}
-
-const LEADER_METHODS = Symbol('@WhileLeader');
-
 /**
- * Runs the method on one instance at a time, from application start, and passes it the `Lock`. The method must end once
- * `lock.signal` aborts, on a loss or at shutdown. After a loss or an error its instance stands again; by returning it
- * resigns for good.
+ * Runs the method on one instance at a time, from application start, and passes it the `Lock`. The instance leads, also
+ * after the method has returned, until `lock.signal` aborts: stop all that the method started then. After a loss or an
+ * error the instance queues to lead again. `lock.release()` resigns for good.
  */
 export function WhileLeader<This>(
   key: NoInfer<LockKey | ((this: This) => LockKey)>,
   options?: LeaderOptions,
-): <Method extends (lock: Lock) => PromiseLike<unknown>>(
+): <Method extends (lock: Lock) => unknown>(
   target: This,
   name: string | symbol,
   descriptor: TypedPropertyDescriptor<Method>,
@@ -33,20 +25,14 @@ export function WhileLeader(
   options?: unknown,
 ): (target: object, name: string | symbol, descriptor?: PropertyDescriptor) => void {
   return (target, name, descriptor) => {
-    recordMethod({ decorator: '@WhileLeader', template: key, options }, target, name, descriptor);
-    const method: LeaderMethod = {
-      key: keyMaker(key),
-      options: checkLockOptions(`@WhileLeader on ${target.constructor.name}.${String(name)}`, options, [
-        'ttl',
-        'strategy',
-      ]),
-    };
-    // Kept by name and not on the function, which another decorator may replace.
-    Reflect.defineMetadata(LEADER_METHODS, new Map(leaderMethodsOf(target)).set(name, method), target);
+    const method = recordMethod({ decorator: '@WhileLeader', template: key, options }, target, name, descriptor);
+    // A bad template or option throws now, when the class loads.
+    keyMaker(key);
+    leaderOptions(method);
   };
 }
 
-/** The `@WhileLeader` methods of an object by name, inherited ones included. @internal */
-export function leaderMethodsOf(instance: object): ReadonlyMap<string | symbol, LeaderMethod> | undefined {
-  return Reflect.getMetadata(LEADER_METHODS, instance);
+/** @internal */
+export function leaderOptions({ where, options }: DecoratedMethod): CheckedOptions {
+  return checkLockOptions(where, options, ['ttl', 'strategy']);
 }

@@ -38,7 +38,7 @@ export function WithLock(key: unknown, options?: unknown): WrappingDecorator {
     (method) => {
       const checked = checkLockOptions(method.where, options);
       return (locker) => {
-        const settings = { ...locker.settings(checked), label: method.label };
+        const settings = { ...locker.settings(checked), label: method.label, method: method.title };
         return (instance, args) =>
           locker.run(method.key(instance, args), settings, () => method.original.apply(instance, args));
       };

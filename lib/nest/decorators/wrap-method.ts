@@ -2,8 +2,10 @@ import { setImmediate } from 'node:timers/promises';
 import { types } from 'node:util';
 import { UseInterceptors } from '@nestjs/common';
 import { InvalidOptionsError, NotBoundError } from '../../core/errors.js';
+import { whenAwaited } from '../../core/lock/nesting.js';
 import { interceptorOf } from '../binding/binding.js';
 import type { CallPlan } from '../binding/lock.interceptor.js';
+import { copyMetadata } from '../integrations/integration.js';
 import { requestPipeline } from '../transports/request-pipeline.js';
 import { recordMethod, type DecoratedMethod } from './decorated-methods.js';
 import { keyMaker, type KeyMaker } from './key-template.js';
@@ -12,6 +14,8 @@ import { keyMaker, type KeyMaker } from './key-template.js';
 export interface WrappedMethod extends DecoratedMethod {
   /** A name for telemetry, with no argument in it: the key's templates, or `Orders.place` if the key is a function. */
   readonly label: string;
+  /** `Orders.place`. */
+  readonly title: string;
   readonly key: KeyMaker;
   readonly original: (...args: unknown[]) => unknown;
 }
@@ -34,9 +38,11 @@ export function wrapMethod(
     const original: WrappedMethod['original'] = descriptor!.value;
     const makeKey = keyMaker(key);
     const label = typeof key === 'function' ? title : [key].flat().join(', ');
-    const callPlan = plan({ ...method, key: makeKey, label, original });
+    const callPlan = plan({ ...method, key: makeKey, label, title, original });
     const call = function (this: unknown, ...args: unknown[]): Promise<unknown> {
-      return interceptorOf(this)?.call(callPlan, this, args) ?? callOnceBound(callPlan, this, args, title);
+      return whenAwaited(
+        () => interceptorOf(this)?.call(callPlan, this, args) ?? callOnceBound(callPlan, this, args, title),
+      );
     };
     if (types.isGeneratorFunction(original) && !types.isAsyncFunction(original)) {
       throw new InvalidOptionsError(
@@ -75,7 +81,6 @@ export function disguise<T extends object>(wrapper: T, original: object): T {
   // MikroORM's @Transactional accepts only an async function.
   if (types.isAsyncFunction(original) && !types.isGeneratorFunction(original))
     Object.setPrototypeOf(wrapper, Object.getPrototypeOf(original));
-  for (const key of Reflect.getOwnMetadataKeys(original))
-    Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, original), wrapper);
+  copyMetadata(original, wrapper);
   return wrapper;
 }

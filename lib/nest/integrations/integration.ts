@@ -43,23 +43,40 @@ export type Method = (...args: unknown[]) => unknown;
 const wrapped = new WeakMap<object, Set<string>>();
 
 /**
- * Has `wrapper` stand in for a method of this one object, also if the method is read-only. The prototype stays as it
- * is. An object that two applications share is wrapped once, so `wrapper` must not depend on the application.
+ * Has `wrapper` stand in for a method of this one object, also if the method is read-only, and returns a function that
+ * undoes that. The prototype stays as it is. An object that two applications share is wrapped only by the first.
  */
 export function wrapInstance<Name extends string>(
   instance: Record<Name, Method>,
   name: Name,
   wrapper: (proceed: Method, args: unknown[], self: object) => unknown,
-): void {
+): () => void {
   const names = wrapped.get(instance) ?? new Set();
-  if (names.has(name)) return;
-  wrapped.set(instance, names.add(name));
-  const own = Object.hasOwn(instance, name) ? instance[name] : undefined;
-  function value(this: object, ...args: unknown[]): unknown {
-    // Look the method up at each call, so that a tracer or a spy that is put on the prototype later still sees it.
-    const original: Method = own ?? Reflect.get(Object.getPrototypeOf(instance) ?? {}, name, instance) ?? first;
-    return wrapper(original.bind(this), args, this);
-  }
+  if (names.has(name)) return () => {};
+  const own = Object.getOwnPropertyDescriptor(instance, name);
   const first = instance[name];
+  // A Proxy, so that a test's mock function is still one. An inherited method is looked up at each call, so that a
+  // tracer or a spy that is put on the prototype later still sees the call.
+  const value = new Proxy(first, {
+    apply(_, self: object, args: unknown[]) {
+      const original: Method = (!own && Reflect.get(Object.getPrototypeOf(instance) ?? {}, name, instance)) || first;
+      return wrapper((...given) => Reflect.apply(original, self, given), args, self);
+    },
+  });
+  copyMetadata(first, value);
   Object.defineProperty(instance, name, { value, writable: true, configurable: true });
+  wrapped.set(instance, names.add(name));
+  let undone = false;
+  return () => {
+    if (undone) return;
+    undone = names.delete(name);
+    if (own) Object.defineProperty(instance, name, own);
+    else Reflect.deleteProperty(instance, name);
+  };
+}
+
+/** Other libraries' decorators keep their metadata on the function, so one that stands in for it needs the same. */
+export function copyMetadata(from: object, to: object): void {
+  for (const key of Reflect.getOwnMetadataKeys(from))
+    Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, from), to);
 }

@@ -1,6 +1,8 @@
+import type { ServerResponse } from 'node:http';
 import { HttpException, Logger } from '@nestjs/common';
 import { DistributedError, type DistributedErrorCode } from '../../core/errors.js';
-import { logRefusal } from './refusal-log.js';
+import { wrapInstance, type Method } from '../integrations/integration.js';
+import type { RequestState } from './request-frame.js';
 
 /**
  * What a remote caller is told: never a key, a host or an address. `advice` is given only while no locked work has begun.
@@ -17,58 +19,87 @@ const ANSWERS: { [Code in DistributedErrorCode]?: [status: number, message: stri
 };
 const PARTLY_DONE = 'The operation may be partly done: check its outcome before repeating it.';
 
-interface Answer {
-  body: { statusCode: number; code: DistributedErrorCode; message: string };
-  safeToRetry: boolean;
+/** Whether this is one of our errors that a caller is told about. */
+export function hasAnswer(error: unknown): error is DistributedError {
+  return error instanceof DistributedError && error.code in ANSWERS;
 }
 
-const safeToRetry = new WeakSet<object>();
-
-/** Whether the error is one that a caller is told about. */
-export function hasAnswer({ code }: DistributedError): boolean {
-  return code in ANSWERS;
-}
-
-/** Whether this is an exception of `httpError`'s that advises its caller to try again. */
-export function mayRetry(exception: unknown): boolean {
-  return safeToRetry.has(exception as object);
-}
-
-/**
- * Turns one of our errors into the transport's, with ours as its `cause`. Any other error is returned as it is. `hadLock`
- * says that the request had been granted a lock before it failed.
- */
-export async function remoteError(error: unknown, transport: string, hadLock: boolean): Promise<unknown> {
-  if (!(error instanceof DistributedError)) return error;
-  if (transport === 'http') return httpError(error, hadLock);
-  if (transport === 'graphql') return graphqlError(error, hadLock);
-  if (transport !== 'rpc' || !hasAnswer(error)) return error;
+/** Turns one of our errors into the transport's, with ours as its `cause`. Any other error is returned as it is. */
+export async function remoteError(error: unknown, transport: string, request: RequestState): Promise<unknown> {
+  if (transport !== 'rpc' || !hasAnswer(error)) return httpOrGraphqlError(error, transport, request);
   const { RpcException } = await import('@nestjs/microservices');
-  return Object.assign(new RpcException(answer(error, hadLock).body), { cause: error });
+  return Object.assign(new RpcException(answerBody(error, request)), { cause: error });
 }
 
-export function httpError(error: unknown, hadLock: boolean): unknown {
-  if (!(error instanceof DistributedError) || !hasAnswer(error)) return error;
-  const given = answer(error, hadLock);
-  const exception = new HttpException(given.body, given.body.statusCode, { cause: error });
-  if (given.safeToRetry) safeToRetry.add(exception);
-  return exception;
+/** The same for the two transports that need no import. */
+export function httpOrGraphqlError(error: unknown, transport: string, request: RequestState): unknown {
+  if (transport === 'graphql' && error instanceof DistributedError) return graphqlError(error, request);
+  if (transport !== 'http' || !hasAnswer(error)) return error;
+  const body = answerBody(error, request);
+  return new HttpException(body, body.statusCode, { cause: error });
 }
 
 /** GraphQL shows the caller any error's message, so even a mistake of the application's is replaced. */
-function graphqlError(error: DistributedError, hadLock: boolean): HttpException {
-  if (!hasAnswer(error)) new Logger('Distributed').error(error.message, error.stack);
-  const { statusCode, message } = hasAnswer(error)
-    ? answer(error, hadLock).body
+function graphqlError(error: DistributedError, request: RequestState): HttpException {
+  const answered: boolean = hasAnswer(error);
+  if (!answered) new Logger('Distributed').error(error.message, error.stack);
+  const { statusCode, message } = answered
+    ? answerBody(error, request)
     : { statusCode: 500, message: 'Internal server error' };
   return Object.assign(new HttpException(message, statusCode, { cause: error }), { extensions: { code: error.code } });
 }
 
-function answer(error: DistributedError & { nested?: boolean }, hadLock: boolean): Answer {
+/** What the caller is told of an error that has an answer. It also logs a 503, and sees to `Retry-After`. */
+export function answerBody(error: DistributedError & { nested?: boolean }, request: RequestState) {
   const { code } = error;
   const [statusCode, what, advice] = ANSWERS[code]!;
   if (statusCode === 503) logRefusal(error);
-  const begun = code !== 'LOCK_LOST' && (hadLock || error.nested === true);
-  const message = [what, begun ? PARTLY_DONE : advice].filter(Boolean).join(' ');
-  return { body: { statusCode, code, message }, safeToRetry: !begun && advice !== undefined };
+  const begun = code !== 'LOCK_LOST' && (request.hadLock || error.nested === true);
+  if (advice && !begun && request.response) adviseRetry(request.response, request);
+  return { statusCode, code, message: [what, begun ? PARTLY_DONE : advice].filter(Boolean).join(' ') };
+}
+
+/** The header is added as the response begins, since an interceptor or a filter may yet turn the error into a success. */
+function adviseRetry(response: ServerResponse, request: RequestState): void {
+  wrapInstance(response as { writeHead: Method }, 'writeHead', (proceed, args) => {
+    if ((args[0] as number) >= 400 && !request.hadLock && !response.headersSent && !response.hasHeader('Retry-After'))
+      response.setHeader('Retry-After', '1');
+    return proceed(...args);
+  });
+}
+
+const QUIET_FOR = 10_000;
+
+/** The codes that were logged lately. Like Nest's logger, this is one for the whole process. */
+const quiet = new Map<DistributedErrorCode, { more: number; latest: string; timer: NodeJS.Timeout }>();
+
+/** Logs why a caller got a 503. Further ones with that code are counted, and logged as one line every ten seconds. */
+function logRefusal({ code, message }: DistributedError): void {
+  const period = quiet.get(code);
+  if (period) return void Object.assign(period, { more: period.more + 1, latest: message });
+  log(`A request failed with ${code}. ${message}`);
+  beginQuiet(code);
+}
+
+/** Logs the counts now, for an application that closes. */
+export function flushRefusals(): void {
+  for (const code of quiet.keys()) endQuiet(code);
+}
+
+function beginQuiet(code: DistributedErrorCode): void {
+  const timer = setTimeout(() => endQuiet(code) && beginQuiet(code), QUIET_FOR).unref();
+  quiet.set(code, { more: 0, latest: '', timer });
+}
+
+/** Whether there was anything to log. */
+function endQuiet(code: DistributedErrorCode): boolean {
+  const { more, latest, timer } = quiet.get(code)!;
+  clearTimeout(timer);
+  quiet.delete(code);
+  if (more > 0) log(`${more} more request(s) failed with ${code}. The latest: ${latest}`);
+  return more > 0;
+}
+
+function log(message: string): void {
+  new Logger('Distributed').error(message);
 }

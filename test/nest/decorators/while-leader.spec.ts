@@ -55,6 +55,21 @@ describe('between two applications', () => {
     expect(second.logs.join()).not.toMatch(/failed|lost/);
   });
 
+  test('of three instances whose method starts a consumer and returns, one at a time runs it', async () => {
+    const [strategy, steps] = [memory(), [] as string[]];
+    const Job = leaderThat(async ({ signal }) => {
+      steps.push('start');
+      signal.addEventListener('abort', () => steps.push('stop'));
+    });
+    const start = () => startApp({ strategy, shutdownTimeout: '50s' }, { providers: [Job] });
+    const apps = [await start(), await start(), await start()];
+    for (const [closed, { app, locks }] of apps.entries()) {
+      await until(async () => (await locks.inspect('job')).waiting === 2 - closed && steps.length > 2 * closed, 5000);
+      await app.close();
+    }
+    expect(steps).toEqual(['start', 'stop', 'start', 'stop', 'start', 'stop']);
+  });
+
   test('an instance that closes while it stands leaves the queue, and never leads', async () => {
     const strategy = memory();
     const first = await startApp({ strategy }, { providers: [Relay] });
@@ -148,12 +163,33 @@ describe('over time', () => {
     expect(trouble()).toEqual([expect.stringContaining('was lost')]);
   });
 
-  test('a method that returns resigns, and its instance does not stand again', async () => {
-    const work = jest.fn(async () => {});
-    const { kit } = await start({ providers: [leaderThat(work)] });
+  test.each([
+    ['while its method runs', (lock: Lock) => lock.release().then(() => lock.signal.throwIfAborted())],
+    ['after its method has returned', async (lock: Lock) => void setTimeout(() => lock[Symbol.asyncDispose](), 5000)],
+  ])('a release %s aborts the signal while the lock is still held, and resigns for good', async (_, resign) => {
+    const seen: unknown[] = [];
+    const Job = leaderThat((lock) => {
+      lock.signal.addEventListener('abort', () => seen.push([lock.held, lock.signal.reason.message]));
+      return resign(lock);
+    });
+    const { kit, trouble } = await start({ providers: [Job] });
     await jest.advanceTimersByTimeAsync(120_000);
-    expect(work).toHaveBeenCalledTimes(1);
+    expect([seen, trouble()]).toEqual([[[true, expect.stringContaining('resigned')]], []]);
     expect(await kit.locks.inspect('job')).toEqual({ holders: [], waiting: 0 });
+  });
+
+  test('a method that has returned is called again after a loss, and an error aborts its signal too', async () => {
+    const terms: Lock[] = [];
+    const Job = leaderThat(async (lock) => {
+      if (terms.push(lock) === 2) throw new Error('the broker is down');
+    });
+    const { kit } = await start({ providers: [Job] });
+    await jest.advanceTimersByTimeAsync(120_000);
+    expect(terms.map(({ held }) => held)).toEqual([true]);
+    kit.loseLock('job');
+    await jest.advanceTimersByTimeAsync(1000);
+    expect(terms.map(({ signal }) => signal.reason?.code)).toEqual(['LOCK_LOST', 'LOCK_LOST', undefined]);
+    expect(terms[1]!.signal.reason.cause.message).toBe('the broker is down');
   });
 
   test('closing during a pause leaves no timer', async () => {
@@ -186,7 +222,7 @@ describe('where it is declared', () => {
     ['a subclass', (Job) => ({ providers: [class extends Job {}] })],
     ['a controller', (Job) => (Controller()(Job), { controllers: [Job] })],
   ])('on %s it runs once', async (_, declare) => {
-    const work = jest.fn(async () => {});
+    const work = jest.fn((lock: Lock) => lock.release());
     const { locks } = await startApp({}, declare(leaderThat(work)));
     await locks.withLock('job', () => {});
     expect(work).toHaveBeenCalledTimes(1);

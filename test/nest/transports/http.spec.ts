@@ -73,13 +73,24 @@ class Routes {
   @Post('late')
   async late(@Body('id') id: string) {
     await this.work.run('before');
-    return this.work.runLocked(id).catch((error) => this.work.run(error.code));
+    return this.cancellable(id).catch((error) => this.work.run(error.code));
+  }
+
+  @Post('cancellable')
+  cancellable(@Body('id') id: string) {
+    return this.locks.withLock(`secret:${id}`, () => this.work.run(id), { cancelOnHangUp: true });
+  }
+
+  @Post('saved')
+  async saved(@Body('id') id: string) {
+    await this.work.run('saved');
+    return this.work.runLocked(id);
   }
 
   @Post('two-steps')
   async twoSteps(@Body('id') id: string) {
     await this.work.runLocked('first');
-    return this.work.runLocked(id);
+    return this.cancellable(id);
   }
 
   @Post('for-ever')
@@ -182,7 +193,7 @@ describe.each([
     expect((await ask(`${url}/number/007`)).body).toEqual(['secret:7']);
   });
 
-  test.each(['route', 'service', 'own-for-ever'])(
+  test.each(['route', 'cancellable', 'own-for-ever'])(
     'a caller that hangs up while %s waits leaves the queue',
     async (path) => {
       const { call, post, locks, work, logs, untilQueue } = await start();
@@ -198,16 +209,19 @@ describe.each([
     },
   );
 
-  test.each(['two-steps', 'for-ever', 'stubborn'])('a hang-up does not cancel the wait of %s', async (path) => {
-    const { call, locks, work, untilQueue } = await start();
-    const lock = await locks.acquire('secret:a');
-    const hangUp = call(path);
-    await untilQueue(1, 1);
-    await hangUp();
-    await lock.release();
-    await untilQueue(0, 0);
-    expect(work.begun.at(-1)).toBe('a');
-  });
+  test.each(['service', 'saved', 'two-steps', 'for-ever', 'stubborn'])(
+    'a hang-up does not cancel the wait of %s',
+    async (path) => {
+      const { call, locks, work, untilQueue } = await start();
+      const lock = await locks.acquire('secret:a');
+      const hangUp = call(path);
+      await untilQueue(1, 1);
+      await hangUp();
+      await lock.release();
+      await untilQueue(0, 0);
+      expect(work.begun.at(-1)).toBe('a');
+    },
+  );
 
   test('a caller that hung up before the lock was asked for does not wait for it', async () => {
     const { call, locks, work } = await start();

@@ -4,14 +4,17 @@ import { NestFactory } from '@nestjs/core';
 import {
   ClientProxyFactory,
   EventPattern,
+  KafkaContext,
   MessagePattern,
+  MqttContext,
   Payload,
   RpcException,
+  Server,
   Transport,
 } from '@nestjs/microservices';
 import { WithLock } from 'nestjs-distributed';
 import { DistributedTestingModule } from 'nestjs-distributed/testing';
-import { lastValueFrom, Subject, type Observable } from 'rxjs';
+import { from, lastValueFrom, mergeAll, Subject, type Observable } from 'rxjs';
 import { recordingLogger } from '../../support/app.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { freePort } from '../../support/ports.js';
@@ -39,6 +42,12 @@ function appModule() {
       await this.work.run(id);
     }
 
+    @EventPattern('hasty')
+    @WithLock('secret:{0.id}', { wait: '1s' })
+    async hasty(@Payload() { id }: Message) {
+      await this.work.run(id);
+    }
+
     @MessagePattern('stream')
     @WithLock('secret:{0.id}')
     async stream(@Payload() { id }: Message) {
@@ -52,6 +61,12 @@ function appModule() {
 
     @MessagePattern('service')
     service(@Payload() { id }: Message) {
+      return this.work.runLocked(id);
+    }
+
+    @EventPattern('guarded event')
+    @UseGuards(LockingGuard)
+    event(@Payload() { id }: Message) {
       return this.work.runLocked(id);
     }
 
@@ -141,16 +156,30 @@ describe.each(
     expect(logs.join()).toContain("'secret:{0.id}'");
   });
 
-  test('an event that is refused its lock is logged with its key, once', async () => {
+  test('an event whose own wait runs out is logged with its key, once', async () => {
     const { client, send, kit, work, logs } = await start();
     kit.makeBusy('secret:a');
-    client.emit('event', { id: 'a' });
+    client.emit('hasty', { id: 'a' });
     await until(() => logs.length > 0);
     await send('handler');
     expect(logs.filter((line) => line.includes('secret:a'))).toEqual([
-      expect.stringContaining("Locked.event failed on an event. The lock 'secret:a' was still taken"),
+      expect.stringContaining("Locked.hasty failed on an event. The lock 'secret:a' was still taken"),
     ]);
     expect(work.begun).toEqual([]);
+  });
+
+  test('an event waits as long as it takes, in its handler, its guard and the services that it calls', async () => {
+    const { client, send, kit, work } = await start();
+    const frees = [kit.makeBusy('secret:a'), kit.makeBusy('secret:b')];
+    client.emit('event', { id: 'a' });
+    client.emit('guarded event', { id: 'b' });
+    expect(await send('handler')).toEqual({ error: BUSY });
+    frees[0]!();
+    await until(() => work.begun.length === 1, 5000);
+    expect(await send('handler', { id: 'b' })).toEqual({ error: BUSY });
+    frees[1]!();
+    await until(() => work.begun.length === 2, 5000);
+    expect(work.begun).toEqual(['a', 'b']);
   });
 
   test('a stream of replies holds its lock to its end, and a loss fails it', async () => {
@@ -185,4 +214,29 @@ describe.each(
     expect(await replies).toEqual(['a', 'a']);
     await closed;
   });
+});
+
+test("an event with Kafka's context keeps its finite wait, since Kafka delivers it again", async () => {
+  /** Hands events to their handlers with the context of any transport, with no broker. */
+  class Direct extends Server {
+    listen = (ready: () => void) => ready();
+    close() {}
+    on() {}
+    unwrap = <T>() => undefined as T;
+    deliver = (context: object) =>
+      lastValueFrom(from(this.getHandlerByPattern('event')!({ id: 'a' }, context)).pipe(mergeAll()), {
+        defaultValue: undefined,
+      });
+  }
+  const strategy = new Direct();
+  const app = await NestFactory.createMicroservice(appModule(), { strategy, logger: false });
+  onCleanup(() => app.close());
+  await app.listen();
+  const { kit, work } = partsOf(app);
+  const free = kit.makeBusy('secret:a');
+  const patient = strategy.deliver(new MqttContext(['event', {}]));
+  await expect(strategy.deliver(new KafkaContext([] as any))).rejects.toEqual(BUSY);
+  free();
+  await patient;
+  expect(work.begun).toEqual(['a']);
 });
