@@ -2,10 +2,12 @@ import type { DiscoveryService } from '@nestjs/core';
 import type { Runtime } from '../../core/runtime.js';
 import { decoratedMethodsOf } from '../decorators/decorated-methods.js';
 import type { NestModule } from '../container.js';
+import { replays } from '../replays/start-up.js';
 import { events } from './events.js';
 import { probe, type DecoratedProvider, type Integration } from './integration.js';
 import { Leaders } from './leaders.js';
 import { scheduledJobs } from './schedule.js';
+import { transactions } from './transactions/transactions.js';
 
 /** Shows an application's providers and controllers to its integrations, each of them once. */
 export class Integrations {
@@ -18,7 +20,13 @@ export class Integrations {
     private readonly discovery: DiscoveryService,
     runtime: Runtime,
   ) {
-    this.#all = [new Leaders(runtime.locker), events, scheduledJobs(runtime.locker)];
+    this.#all = [
+      new Leaders(runtime.locker),
+      events,
+      scheduledJobs(runtime.locker),
+      replays(),
+      ...(runtime.settings.transactions ? [transactions] : []),
+    ];
   }
 
   init(): void {
