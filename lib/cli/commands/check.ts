@@ -1,7 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { LockService } from '../../core/lock.service.js';
-import { encodeLayouts, LAYOUTS_SLOT } from '../../core/snowflake/layout-watch.js';
+import { encodeLayouts, LAYOUTS_SLOT } from '../../core/snowflake/layout-record.js';
 import { snowflakeSettings } from '../../core/snowflake/snowflake.options.js';
 import type { Backend, Capability, Finding, TickRecords } from '../../core/strategy.js';
 import { findingsOf } from '../../strategies/shared/findings.js';

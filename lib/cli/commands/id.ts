@@ -1,5 +1,5 @@
 import { invalid } from '../../core/option-checks.js';
-import { explain } from '../../core/snowflake/layout.js';
+import { explain } from '../../core/snowflake/explain.js';
 import { snowflakeSettings, type SnowflakeOptions } from '../../core/snowflake/snowflake.options.js';
 import { EXIT } from '../exit-status.js';
 import { print, printJson } from '../output.js';

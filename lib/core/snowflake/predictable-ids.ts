@@ -1,0 +1,1 @@
+export { predictableIds } from './ids.js';
