@@ -36,7 +36,7 @@ async function start(shutdownTimeout: number, onDestroy = () => {}) {
 }
 
 test('holders and queued events end before any module is destroyed, and a later holder before any disconnects', async () => {
-  const { app, steps, work } = await start(50_000, () => void work('late'));
+  const { app, steps, work } = await start(50_000, () => void work('late').catch(() => {}));
   const emitter = app.get(EventEmitter2).on('placed', () => work('event'));
   void work('holder');
   emitter.emit('placed');
