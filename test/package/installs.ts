@@ -77,13 +77,18 @@ export function installCases(getApp: () => NestApp, specs: Record<string, string
     );
   });
 
-  test('the health check and message handlers work with terminus and microservices of the same version', async () => {
+  test('the health check, messages and events work with the packages of the same version', async () => {
     const app = getApp();
     const major = parseInt(app.versionOf('@nestjs/core'));
-    await app.install(`@nestjs/terminus@${major}`, `@nestjs/microservices@${major}`);
+    const names = ['@nestjs/terminus', '@nestjs/microservices', '@nestjs/cqrs'];
+    // Before Nest 12, the event emitter had version numbers of its own.
+    await app.install(
+      ...names.map((name) => `${name}@${major}`),
+      `@nestjs/event-emitter@${major < 12 ? major - 8 : major}`,
+    );
     await app.run([...TSC.slice(0, -1), 'src/checks/tsconfig.companions.json']);
     const env = { REDIS_URL: (await RedisServer.start()).url, PORT: `${await freePort()}` };
     expect(await app.run(['node', 'checks/companions.js'], env)).toBe('checked\n');
-    await app.npm(['uninstall', '--ignore-scripts', '@nestjs/terminus', '@nestjs/microservices']);
+    await app.npm(['uninstall', '--ignore-scripts', ...names, '@nestjs/event-emitter']);
   });
 }

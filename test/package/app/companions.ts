@@ -1,9 +1,13 @@
-// A program of its own, since it needs @nestjs/terminus and @nestjs/microservices of the application's version.
+// A program of its own, since it needs Nest's other packages, in the application's version.
 import { strict as assert } from 'node:assert';
+import { setTimeout as sleep } from 'node:timers/promises';
 import { Controller, Post } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
+import { CommandBus, CommandHandler, CqrsModule, EventBus, EventsHandler } from '@nestjs/cqrs';
+import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
 import {
   ClientProxyFactory,
+  EventPattern,
   MessagePattern,
   Payload,
   Transport,
@@ -13,13 +17,21 @@ import { HealthCheckService, TerminusModule } from '@nestjs/terminus';
 import { DistributedHealthIndicator, LockService } from 'nestjs-distributed';
 import { DistributedTestingModule, DistributedTestKit } from 'nestjs-distributed/testing';
 import { firstValueFrom } from 'rxjs';
-import { create, distributed, Orders, post, report, rootOf, withApp } from './support.js';
+import { Counter, create, distributed, Orders, post, report, rootOf, until, withApp } from './support.js';
 
 const tcp = { transport: Transport.TCP, options: { host: '127.0.0.1', port: Number(process.env.PORT) } } as const;
 
 @Controller()
 class Messages {
-  constructor(private readonly orders: Orders) {}
+  constructor(
+    private readonly orders: Orders,
+    private readonly counter: Counter,
+  ) {}
+
+  @EventPattern('add')
+  add() {
+    return this.counter.add();
+  }
 
   @MessagePattern('place')
   place(@Payload() sku: string) {
@@ -27,7 +39,11 @@ class Messages {
   }
 }
 
-const messaging = () => ({ imports: [distributed()], controllers: [Messages], providers: [Orders] });
+const messaging = () => ({
+  imports: [distributed({ lock: { wait: 0 } })],
+  controllers: [Messages],
+  providers: [Orders, Counter],
+});
 
 async function checkMessages(locks: LockService) {
   const client = ClientProxyFactory.create(tcp);
@@ -38,12 +54,54 @@ async function checkMessages(locks: LockService) {
     const refusal = await place().catch((error) => error);
     await lock.release();
     assert.equal(refusal.code, 'LOCK_TIMEOUT');
+
+    Counter.value = 0;
+    await locks.withLock('counter', async () => {
+      client.emit('add', {});
+      await until(async () => (await locks.inspect('counter')).waiting === 1);
+    });
+    await until(() => Counter.value === 1);
   } finally {
     await client.close();
   }
 }
 
 void report({
+  async 'listeners and CQRS event handlers queue behind their emitter, and what it awaits re-enters'() {
+    class Added {}
+    class Add {}
+    @EventsHandler(Added)
+    @CommandHandler(Add)
+    class Listener {
+      constructor(private readonly counter: Counter) {}
+
+      @OnEvent('now')
+      @OnEvent('later', { async: true })
+      async handle() {
+        await this.counter.add();
+      }
+
+      execute() {
+        return this.handle();
+      }
+    }
+    const imports = [distributed({ lock: { wait: 0 } }), EventEmitterModule.forRoot(), CqrsModule];
+    await withApp({ imports, providers: [Counter, Listener] }, async (app) => {
+      const emitter = app.get(EventEmitter2);
+      Counter.value = 0;
+      await app.get(LockService).withLock('counter', async () => {
+        emitter.emit('now');
+        app.get(EventBus).publish(new Added());
+        await emitter.emitAsync('later');
+        await emitter.emitAsync('now');
+        await app.get(CommandBus).execute(new Add());
+        await sleep(50);
+        assert.equal(Counter.value, 2);
+      });
+      await until(() => Counter.value === 5);
+    });
+  },
+
   async 'the health check passes, and in an outage is a 503'() {
     @Controller()
     class Health {
@@ -66,7 +124,7 @@ void report({
     });
   },
 
-  async "a microservice's caller gets the error's code, and closing it closes the locks"() {
+  async "a microservice's caller gets the error's code, its events wait, and closing it closes the locks"() {
     const app = await NestFactory.createMicroservice<MicroserviceOptions>(rootOf(messaging()), {
       ...tcp,
       logger: false,

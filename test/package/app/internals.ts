@@ -1,11 +1,21 @@
 // What rests on Nest's insides, which any of its versions may change.
 import { strict as assert } from 'node:assert';
-import { Catch, Controller, HttpException, Injectable, Module, Post, UseGuards } from '@nestjs/common';
+import {
+  Catch,
+  Controller,
+  HttpException,
+  Injectable,
+  Module,
+  Post,
+  Scope,
+  UseFilters,
+  UseGuards,
+} from '@nestjs/common';
 import type { ArgumentsHost, MiddlewareConsumer } from '@nestjs/common';
 import { APP_FILTER, BaseExceptionFilter, LazyModuleLoader } from '@nestjs/core';
-import { LockService, LockTimeoutError, Once, WithLock } from 'nestjs-distributed';
+import { DistributedModule, LockService, LockTimeoutError, memory, Once, WithLock } from 'nestjs-distributed';
 import { DistributedTestingModule } from 'nestjs-distributed/testing';
-import { Counter, create, distributed, post, until, withApp, type Checks } from './support.js';
+import { Counter, create, distributed, Orders, post, until, withApp, type Checks } from './support.js';
 
 @Injectable()
 class Gate {
@@ -67,24 +77,77 @@ export const internalsChecks: Checks = {
       assert.equal(Counter.value, 2);
     }),
 
+  async "a controller's filter sees an HttpException from a request-scoped guard"() {
+    @Injectable({ scope: Scope.REQUEST })
+    class ScopedGate extends Gate {}
+    @Catch(HttpException)
+    class Filter extends BaseExceptionFilter {
+      catch(error: HttpException, host: ArgumentsHost) {
+        super.catch(new HttpException({ was: error.getStatus() }, 429), host);
+      }
+    }
+    @Controller()
+    @UseFilters(Filter)
+    class Routes {
+      @Post()
+      @UseGuards(ScopedGate)
+      guarded() {}
+    }
+    await withApp({ controllers: [Routes] }, async (app) => {
+      const lock = await app.get(LockService).acquire('gate');
+      assert.deepEqual(await post(app, '/'), { status: 429, was: 409 });
+      await lock.release();
+    });
+  },
+
   async 'a boot that fails in another module closes ours'() {
-    for (const inHook of [false, true]) {
+    const fail = () => Promise.reject(new Error('Another module failed.'));
+    @Controller()
+    class Broken {
+      constructor() {
+        throw new Error('Another module failed.');
+      }
+    }
+    for (const place of ['factory', 'controller', 'hook']) {
       let locks!: LockService;
-      const fail = () => Promise.reject(new Error('Another module failed.'));
-      const useFactory = (service: LockService) => ((locks = service), inHook ? { onModuleInit: fail } : fail());
+      const useFactory = (service: LockService) => {
+        locks = service;
+        return place === 'factory' ? fail() : { onModuleInit: fail };
+      };
       const providers = [{ provide: 'other', inject: [LockService], useFactory }];
       await assert.rejects(
-        create({ imports: [distributed()], providers }).then((app) => app.init()),
+        create({ imports: [distributed()], providers, controllers: place === 'controller' ? [Broken] : [] }).then(
+          (app) => app.init(),
+        ),
         /Another module failed/,
       );
       await until(() =>
-        locks.inspect('key').then(
-          () => false,
+        locks.acquire('key').then(
+          (lock) => lock.release(),
           ({ code }) => code === 'SHUTTING_DOWN',
         ),
       );
     }
   },
+
+  async 'a second init() after a failed one gives locks and ids'() {
+    let failures = 1;
+    const useValue = { onModuleInit: () => assert.ok(failures-- <= 0, 'Not yet.') };
+    const app = await create({ imports: [distributed()], providers: [Orders, { provide: 'flaky', useValue }] });
+    await assert.rejects(app.init(), /Not yet/);
+    try {
+      await app.init();
+      assert.deepEqual((await app.get(Orders).place('a')).keys, ['stock:a']);
+    } finally {
+      await app.close();
+    }
+  },
+
+  'a second forRoot is refused': () =>
+    assert.rejects(
+      create({ imports: [distributed(), DistributedModule.forRoot({ strategy: memory(), namespace: 'second' })] }),
+      /configured more than once/,
+    ),
 
   async '@Once runs once, and an async generator runs under its lock'() {
     @Injectable()

@@ -37,6 +37,7 @@ async function checkOrder(make: (metadata: ModuleMetadata) => Promise<INestAppli
       const orders = await sleep(20, new Orders(locks, ids));
       const hook = (name: string) => async () => {
         const { state } = relay;
+        if (SHUTDOWN.includes(name) && !relay.ended) seen.push(`${place} ${name} ran before the leader had ended`);
         const outcome = await orders.place(place).then(() => place, String);
         // A leader that had started too early would have its lock by the end of this hook's round trips.
         seen.push(`${place} ${name}: ${outcome}, ${START_UP.includes(name) ? relay.state : state}`);

@@ -1,7 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises';
 import { Injectable, Module, type INestApplication, type ModuleMetadata, type Type } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
-import { DistributedModule, LockService, SnowflakeService, WithLock } from 'nestjs-distributed';
+import {
+  DistributedModule,
+  LockService,
+  SnowflakeService,
+  WithLock,
+  type DistributedOptions,
+} from 'nestjs-distributed';
 import { options } from './options.js';
 import { strategy } from './strategy.js';
 
@@ -32,7 +38,7 @@ export class Counter {
   }
 }
 
-export const distributed = () => DistributedModule.forRoot({ strategy });
+export const distributed = (more: DistributedOptions = {}) => DistributedModule.forRoot({ strategy, ...more });
 
 export function rootOf(metadata: ModuleMetadata): Type {
   @Module(metadata)
