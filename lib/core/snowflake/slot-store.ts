@@ -119,3 +119,5 @@ export class SlotStore {
     });
   }
 }
+
+export type SlotBackend = SlotServer;
