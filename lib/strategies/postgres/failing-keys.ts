@@ -12,8 +12,8 @@ export interface FailingKey {
 }
 
 /** So short that all the keys of a batch can be tried in one round trip. */
-export const FIRST_LOCK_TIMEOUT = 2;
-export const LONGEST_LOCK_TIMEOUT = 256;
+const FIRST_LOCK_TIMEOUT = 2;
+const LONGEST_LOCK_TIMEOUT = 256;
 const FORGET_AFTER = 5000;
 
 const nameOf = (action: Action): string => `${kindOf(action)} ${action.key}`;
@@ -44,8 +44,15 @@ export class FailingKeys {
     this.#keys.delete(key.name);
   }
 
-  /** Drops the keys that nobody has asked for lately. */
-  prune(): void {
-    for (const key of this.#keys.values()) if (key.retryAt < now() - FORGET_AFTER) this.#keys.delete(key.name);
+  /** Gives the function that decides which keys the next round trip tries. However many are blocked, they delay it only briefly. */
+  nextRoundTrip(): (key: FailingKey) => boolean {
+    const moment = now();
+    for (const key of this.#keys.values()) if (key.retryAt < moment - FORGET_AFTER) this.#keys.delete(key.name);
+    let delay = 0;
+    return ({ retryAt, lockTimeout }) => {
+      if (retryAt > moment || (lockTimeout > FIRST_LOCK_TIMEOUT && delay >= LONGEST_LOCK_TIMEOUT)) return false;
+      delay += lockTimeout;
+      return true;
+    };
   }
 }

@@ -113,7 +113,7 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner, Co
     const ticket = this.#ticket(request, observer, 'ask');
     const { outage } = this.steps;
     // A request that tries once would end here, though the server may be back. It hears how the next attempt goes.
-    if (outage && request.queue) ticket.outage(outage.error, outage.since);
+    if (outage && request.queue) ticket.outage(outage.failure.toError(), outage.since);
     return ticket;
   }
 
@@ -128,19 +128,6 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner, Co
   updateSlot(slot: number, change: RecordChange): Promise<void> {
     return this.#updateRecord('slot', `${slot}`, change);
   }
-
-  // FLAT
-  async readResult(key: string): Promise<string | undefined> {
-    const result = await this.steps.run('requests', { action: 'read result', key: this.#stored(key), request: 0 });
-    return result === null ? undefined : fromHex(result);
-  }
-  readonly deleteResult = this.results.forget;
-  readonly listLocks = this.operating.list;
-  readonly revokeHolders = this.operating.revoke;
-  changeLease(key: string, token: number, ms: number): Promise<boolean> {
-    return this.leases.change(key, token, undefined, ms);
-  }
-  // END FLAT
 
   async close(): Promise<void> {
     this.#closed = true;

@@ -35,7 +35,7 @@ const PASSING: [RegExp, string][] = [
   // A lock timeout, a deadlock, or the same object made twice.
   [
     /^(55P03|40...|23505|42P0[67]|42710|42723)$/,
-    'Let the migration that is changing the schema end, or raise connectTimeout.',
+    'Wait for the session that is changing or locking the schema, or raise connectTimeout.',
   ],
   [/^57014$/, "Raise the role's statement_timeout."],
 ];
@@ -99,7 +99,8 @@ async function startUp(driver: Driver, settings: Settings, context: StrategyCont
       return backend;
     } catch (error) {
       close();
-      throw error;
+      // A step fails with an error for users, and the outage has its code.
+      throw backend?.steps.outage?.failure ?? error;
     }
   };
   const silence = (): Diagnosis => ({

@@ -62,15 +62,7 @@ export class PostgresTicket implements Ticket {
     if (!(await this.#asHolder({ action: 'keep', ms })) && this.#state !== 'over') this.observer.lost();
   }
 
-  async storeResult(result: string, ms: number): Promise<boolean> {
-    return (await this.store(result, ms, false)) === 'stored';
-  }
-
-  becomeLease(ms: number): Promise<boolean> {
-    return this.makeLease(undefined, ms);
-  }
-
-  async makeLease(secret: string | undefined, ms: number): Promise<boolean> {
+  async makeLease(secret: string, ms: number): Promise<boolean> {
     return (await this.#asHolder({ action: 'make lease', secret, ms })) !== null;
   }
 

@@ -102,7 +102,7 @@ export async function prepareSchema(connection: Connection, { schema, migrate }:
 }
 
 function describe(schema: string, { version, missing }: Found, total: number): string {
-  if (missing.length === total) return `lacks the schema "${schema}", or all that is in it`;
+  if (version === null && missing.length === total) return `lacks the schema "${schema}", or all that is in it`;
   const lacks = `lacks ${missing.filter((name) => version === VERSION || !name.startsWith(`lock_v${VERSION}_`)).join(', ')}`;
   if (version === null || version === VERSION) return `${lacks} in the schema "${schema}"`;
   const versions = `has version ${version} of the schema "${schema}", and this instance needs version ${VERSION}`;

@@ -5,7 +5,7 @@ import { decodeBatch, encodeBatch, kindOf, KINDS, LATER, needsResults } from './
 import type { Action, BatchFailure, BatchOutcome, Kind } from './batch.js';
 import type { CommandConnection } from './command-connection.js';
 import { ConnectionFailure, SILENCE_TIMEOUT } from './connection.js';
-import { FailingKeys, FIRST_LOCK_TIMEOUT, LONGEST_LOCK_TIMEOUT, type FailingKey } from './failing-keys.js';
+import { FailingKeys, type FailingKey } from './failing-keys.js';
 
 /** Something to send. */
 export interface Step {
@@ -29,8 +29,11 @@ export interface StepQueueOwner {
   outage(error: BackendUnavailableError, since: number): void;
 }
 
-/** Each round trip takes this many steps from each lane, in this order, so that no lane can starve another. */
-const SHARES = { holders: 1024, requests: 256, repairs: 256, reads: 64 };
+/**
+ * Each round trip takes this many steps from each lane, in this order, so that no lane can starve another. `parked` has the
+ * requests that found the table of results locked.
+ */
+const SHARES = { holders: 1024, requests: 256, repairs: 256, parked: 256, reads: 64 };
 export type Lane = keyof typeof SHARES;
 
 /** Each step takes an advisory lock. By default the server has room for 64 for each connection, and a process has two. */
@@ -40,7 +43,8 @@ const MAX_VALUES = 1_000_000;
 const MAX_UNFLUSHED = 4096;
 /** How long a batch waits for a key, a row or the table of results. Autovacuum gives way well within this time. */
 const LOCK_TIMEOUT = 200;
-/** How often the queue looks whether a failing key's pause is over. */
+const PARKED_RETRY_DELAY = 100;
+/** How often the queue checks whether a pause is over, when it has only steps that are held back. */
 const PAUSE_CHECK = 10;
 
 /** The server ended the session for being idle, so it has not run what was on its way. */
@@ -52,23 +56,25 @@ const BLOCKED = new Set(['55P03', '40P01']);
 interface Batch {
   readonly steps: { readonly step: Step; readonly lane: Set<Step> }[];
   /** Set if the batch is for that key alone. */
-  readonly key?: FailingKey;
+  readonly key?: FailingKey | undefined;
 }
 
 /** Decides what is sent next. All the steps that gather during one round trip go together in the next, and share its commit. */
 export class StepQueue {
   /** The present outage, once a second attempt has failed too. */
-  outage: { readonly error: BackendUnavailableError; readonly since: number } | undefined;
+  outage: { readonly failure: ConnectionFailure; readonly since: number } | undefined;
   /** A step stays in its lane until it is answered, so a failure leaves the order as it was. */
   readonly #lanes = {
     holders: new Set<Step>(),
     requests: new Set<Step>(),
     repairs: new Set<Step>(),
+    parked: new Set<Step>(),
     reads: new Set<Step>(),
   };
+  readonly #allLanes = Object.values(this.#lanes);
   readonly #failingKeys = new FailingKeys();
-  /** While the table of results is known to be locked, no batch waits for it. */
-  #resultsLocked = false;
+  /** When the table of results was last found locked. Until a step gets through, no batch waits for it. */
+  #resultsLockedAt: number | undefined;
   /** Releases that the server has confirmed, but may not have on its disk. */
   #unflushed: Action[] = [];
   #clock = { local: -Infinity, server: 0 };
@@ -93,7 +99,7 @@ export class StepQueue {
 
   /** The step is not sent, or not sent again, and hears nothing more. */
   withdraw(step: Step): void {
-    if (!this.#lanes.requests.delete(step) && !this.#lanes.holders.delete(step)) this.#lanes.repairs.delete(step);
+    for (const lane of this.#allLanes) lane.delete(step);
   }
 
   /** Resolves to the step's answer, which is null if it had no effect. */
@@ -118,7 +124,7 @@ export class StepQueue {
     this.#closed = new BackendUnavailableError(`The connection to ${this.connection.server} was closed.`);
     clearTimeout(this.#timer);
     this.connection.close();
-    for (const lane of Object.values(this.#lanes)) {
+    for (const lane of this.#allLanes) {
       for (const step of lane) if (lane.delete(step)) this.#rejectAsClosed(step);
     }
   }
@@ -140,7 +146,7 @@ export class StepQueue {
     // After a failure it goes on with nothing to send, so that it knows when the server is back.
     if (this.#failures === 0 && batches.every(({ steps }) => steps.length === 0)) {
       this.#busy = false;
-      if (Object.values(this.#lanes).some((lane) => lane.size > 0)) this.#timer = setTimeout(this.#wake, PAUSE_CHECK);
+      if (this.#allLanes.some((lane) => lane.size > 0)) this.#timer = setTimeout(this.#wake, PAUSE_CHECK);
       return;
     }
     if (this.#failures === 0) this.#failingSince = performance.now();
@@ -167,46 +173,45 @@ export class StepQueue {
 
   #take(): Batch[] {
     // There is always a batch of locks: it shows that this process is alive, and that the server takes writes.
-    const shared: Record<Kind, Batch[]> = { stores: [], locks: [{ steps: [] }], lookUps: [], reads: [] };
-    const alone = new Map<FailingKey, Batch>();
-    const moment = now();
-    let [values, waiting] = [0, 0];
+    const first: Batch = { steps: [] };
+    const batches: Record<Kind, Batch[]> = { stores: [], locks: [first], lookUps: [], reads: [] };
+    const filling = new Map<Kind | FailingKey, Batch>([['locks', first]]);
+    const isDue = this.#failingKeys.nextRoundTrip();
     const batchFor = (action: Action): Batch | undefined => {
-      const kind = kindOf(action);
-      const key = this.#failingKeys.find(action);
-      if (!key) {
-        const last = shared[kind].at(-1);
-        if (last && kind !== 'reads' && last.steps.length < STEPS_PER_BATCH) return last;
-        shared[kind].push({ steps: [] });
-        return shared[kind].at(-1);
-      }
-      if (alone.has(key) || key.retryAt > moment) return alone.get(key);
-      // However many keys are blocked, they hold up one round trip only briefly.
-      if (key.lockTimeout > FIRST_LOCK_TIMEOUT && waiting >= LONGEST_LOCK_TIMEOUT) return undefined;
-      waiting += key.lockTimeout;
-      alone.set(key, { steps: [], key });
-      shared[kind].unshift(alone.get(key)!);
-      if (shared[kind].length === 1) shared[kind].push({ steps: [] });
-      return alone.get(key);
+      const [kind, key] = [kindOf(action), this.#failingKeys.find(action)];
+      const last = filling.get(key ?? kind);
+      if (last && kind !== 'reads' && last.steps.length < STEPS_PER_BATCH) return last;
+      if (key && !isDue(key)) return undefined;
+      const batch = { steps: [], key };
+      filling.set(key ?? kind, batch);
+      batches[kind].push(batch);
+      return batch;
     };
 
-    this.#failingKeys.prune();
+    let values = 0;
     for (const [name, lane] of Object.entries(this.#lanes)) {
-      let room = SHARES[name as Lane];
+      let room = this.#shareOf(name as Lane);
       for (const step of lane) {
+        if (room === 0) break;
         const size = step.action.value?.length ?? 0;
         const batch = size > 0 && values > MAX_VALUES ? undefined : batchFor(step.action);
         if (!batch) continue;
         batch.steps.push({ step, lane });
         values += size;
-        if (--room === 0) break;
+        room--;
       }
     }
-    return KINDS.flatMap((kind) => shared[kind].filter(({ steps }) => steps.length > 0 || kind === 'locks'));
+    return KINDS.flatMap((kind) => batches[kind]);
+  }
+
+  /** While the table of results is locked, one parked request now and then finds out for all of them. */
+  #shareOf(lane: Lane): number {
+    if (lane !== 'parked' || this.#resultsLockedAt === undefined) return SHARES[lane];
+    return now() < this.#resultsLockedAt + PARKED_RETRY_DELAY ? 0 : 1;
   }
 
   async #exchange(batches: Batch[]): Promise<void> {
-    const resultsTimeout = this.#resultsLocked ? 1 : LOCK_TIMEOUT;
+    const resultsTimeout = this.#resultsLockedAt === undefined ? LOCK_TIMEOUT : 1;
     const actions = batches.map(({ steps }) => steps.map(({ step }) => markAsSent(step)));
     const encoded = batches.map(({ key }, index) =>
       encodeBatch(actions[index]!, key?.lockTimeout ?? LOCK_TIMEOUT, resultsTimeout),
@@ -232,7 +237,7 @@ export class StepQueue {
   #batchAnswered({ steps, key }: Batch, sent: Action[], outcome: BatchOutcome, sentAt: number): void {
     this.#clock = { local: sentAt, server: outcome.now };
     if (key) this.#failingKeys.succeeded(key);
-    if (sent.some(needsResults)) this.#resultsLocked = false;
+    if (sent.some(needsResults)) this.#resultsLockedAt = undefined;
     const { answers, granted } = decodeBatch(sent, outcome);
     for (const [index, { step, lane }] of steps.entries())
       if (answers[index] !== LATER && lane.delete(step)) step.answered(answers[index], sentAt);
@@ -244,27 +249,29 @@ export class StepQueue {
     for (const [index, { step }] of steps.entries()) step.sent = sent[index]!.again === true;
     let cause = message.replace(/\.$/, '');
     if (stage === 'results') {
-      this.#resultsLocked = true;
+      this.#resultsLockedAt = now();
       if (BLOCKED.has(code)) cause = 'another session has locked the table once_results, as VACUUM FULL does';
     } else if (key) {
       this.#failingKeys.failedAgain(key);
       if (BLOCKED.has(code) && now() < key.since + SILENCE_TIMEOUT) return;
-      if (BLOCKED.has(code)) cause = "another session's open transaction has locked this key's rows";
+      if (BLOCKED.has(code)) cause = 'another session keeps this key or its rows locked';
     } else if (sent.some((action) => kindOf(action) !== 'reads')) {
       for (const action of sent) this.#failingKeys.suspect(action);
       return;
     }
     const error = new BackendUnavailableError(`${this.connection.server} refused the request: ${cause}.`);
     for (const { step, lane } of steps) {
-      // A persistent step for a result would be sent again at once, and keep plain locks waiting for their turn.
-      const stays = step.repeat === 'persistent' && stage !== 'results';
-      if (stays ? lane.has(step) : lane.delete(step)) step.failed?.(error);
+      if (!lane.has(step)) continue;
+      if (step.repeat !== 'persistent' || stage === 'results') lane.delete(step);
+      if (step.repeat === 'persistent' && stage === 'results') this.#lanes.parked.add(step);
+      step.failed?.(error);
     }
   }
 
   readonly #reportOutage = (failure: ConnectionFailure): void => {
-    const { error, since } = (this.outage = { error: failure.toError(), since: this.#failingSince });
-    for (const lane of Object.values(this.#lanes)) {
+    const [error, since] = [failure.toError(), this.#failingSince];
+    this.outage = { failure, since };
+    for (const lane of this.#allLanes) {
       for (const step of Array.from(lane))
         if (step.repeat !== 'persistent' && lane.delete(step)) step.failed?.(error, since);
     }

@@ -14,7 +14,10 @@ async function inBulk(count: number, work: (index: number) => Promise<unknown>) 
 }
 
 /** The suite runs these at a small size, and `npm run test:scale` at the full one. */
-export function loadCases(server: () => PostgresServer, size: { keys: number; locks: number; waiters: number }) {
+export function loadCases(
+  server: () => PostgresServer,
+  size: { keys: number; leases: number; locks: number; waiters: number },
+) {
   /** An application with a lock whose short ttl shows whether renewals get through. */
   async function withBystander() {
     const own = stage(server());
@@ -36,6 +39,41 @@ export function loadCases(server: () => PostgresServer, size: { keys: number; lo
     const rows = () => Promise.all(['lock_holders', 'lock_waiters', 'once_results', 'lock_processes'].map(count));
     await until(async () => `${await rows()}` === '1,0,0,1');
     expect(bystander.held).toBe(true);
+  });
+
+  test(`a sweep reads only a page of ${size.leases} live leases, and in time removes all that is dead among them`, async () => {
+    const { schema, backend, count } = stage(server());
+    const a = await backend();
+    const { ticket, grants } = await a.hold('ended');
+    await a.backend.leases!.make(ticket, 'ab'.repeat(32), 1);
+    await a.backend.leases!.make((await a.hold('running')).ticket, 'ab'.repeat(32), 3_600_000);
+    await a.backend.close();
+    const client = await server().connect();
+    await client.query(`SET search_path = ${schema};
+      UPDATE lock_holders SET kept_until = kept_until - interval '1 minute' WHERE token = ${grants[0]!.token};
+      UPDATE lock_details SET check_at = now();
+      INSERT INTO lock_processes SELECT n, 0, NULL, now() - interval '1 hour', n, '' FROM generate_series(1, 2) n;
+      INSERT INTO lock_holders (key, process, request, token, kind, granted_at, held_until)
+        VALUES ('/a long ttl', 1, 0, 0, 'exclusive', now(), now() + interval '1 hour');
+      INSERT INTO lock_holders (key, process, request, token, kind, granted_at, kept_until)
+        SELECT ('/seat:' || n)::bytea, 2, n, n, 'lease', now(), now() + interval '1 hour' * (n % 100)
+        FROM generate_series(1, ${size.leases}) n`);
+
+    // A new session's counts are its own.
+    const sweep = async () => {
+      const [{ rows }] = await server().query(`SELECT setval('${schema}.lock_swept_at', 1);
+        SELECT ${schema}.lock_v2_batch(3, 0, NULL, 3, '', '{"reads":[{"action":"sweep"}],"lockTimeout":200}');
+        SELECT seq_tup_read + idx_tup_fetch AS rows FROM pg_stat_xact_user_tables WHERE relid = '${schema}.lock_holders'::regclass`);
+      return Number(rows);
+    };
+    const rowsRead = [];
+    do rowsRead.push(await sweep());
+    while ((await count('lock_sweep_progress')) > 0);
+    expect(Math.max(...rowsRead)).toBeLessThan(16_000);
+    expect(rowsRead.reduce((sum, rows) => sum + rows)).toBeGreaterThan(size.leases);
+    expect([await count('lock_holders'), await count('lock_details')]).toEqual([size.leases * 0.99 + 2, 1]);
+    // The silent process that still holds a key keeps its row, so that inspect can name it.
+    expect((await client.query('SELECT pid FROM lock_processes WHERE process < 3')).rows).toEqual([{ pid: 1 }]);
   });
 
   test(`list reads ${size.locks} locks in pages, and no holder suffers`, async () => {

@@ -9,7 +9,7 @@ let server: PostgresServer;
 // Few connections make the server's table of locks small.
 beforeAll(async () => void (server = await PostgresServer.start({ max_connections: 20 })));
 
-loadCases(() => server, { keys: 5000, locks: 2000, waiters: 2000 });
+loadCases(() => server, { keys: 5000, leases: 40_000, locks: 2000, waiters: 2000 });
 
 test('100 free keys are taken in one round trip, and released in one', async () => {
   const { start, untilListening } = stage(server);
@@ -50,6 +50,22 @@ test("a burst of distinct keys from four processes stays within the server's tab
   const calls = apps.flatMap(({ locks }, app) => times(2000, (index) => locks.withLock(`${app}:${index}`, () => 1)));
   expect(await Promise.all(calls)).toHaveLength(8000);
   expect(server.program.output).not.toMatch(/ERROR|WARNING/);
+});
+
+test('many large results that are asked for together all arrive, a few in each round trip', async () => {
+  const proxy = await Proxy.start(server.port);
+  const { backend, store } = await stage(server).backend(proxy.port);
+  const result = 'x'.repeat(600_000);
+  await store('large', result, 60_000);
+  let sent = '';
+  proxy.connections.find(({ listens }) => !listens)!.sockets[0]!.on('data', (chunk) => (sent += chunk));
+  const request = { key: 'large', kind: 'exclusive', limit: 1, ttl: 1000, queue: false } as const;
+  const ask = () =>
+    new Promise((found, failed) =>
+      backend.results!.request(request, { found, failed, held: failed, busy: failed, lost: failed }),
+    );
+  expect((await Promise.all(times(6, ask))).map((found) => found === result)).toEqual(times(6, () => true));
+  expect(sent.match(/"lookUps"/g)).toHaveLength(3);
 });
 
 test('a process that stops reading a large answer blocks no key', async () => {

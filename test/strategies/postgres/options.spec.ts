@@ -1,6 +1,7 @@
 import { expect, test } from '@jest/globals';
 import fc from 'fast-check';
 import { postgres, postgresSchema } from 'nestjs-distributed/postgres';
+import pg from 'pg';
 import { fromHex, toHex } from '../../../lib/strategies/postgres/encoding.js';
 import { readOptions } from '../../../lib/strategies/postgres/options.js';
 
@@ -61,6 +62,25 @@ test.each([
   'postgres://db/shop?user=app@tenant',
 ])('%s reaches pg as it is', (href) => {
   expect(readOptions({ url: ` ${href}\n` }).commands.config).toEqual({ connectionString: href });
+});
+
+test.each<[string, object, unknown]>([
+  ['?sslmode=require', { rejectUnauthorized: false }, { rejectUnauthorized: false }],
+  ['?sslmode=verify-full', { ca: 'text' }, { ca: 'text' }],
+  ['?ssl=no-verify', { cert: 'text' }, { cert: 'text', rejectUnauthorized: false }],
+])('%s and the ssl %j agree, and both reach pg', (query, ssl, expected) => {
+  expect(new pg.Client(readOptions({ url: url + query, ssl }).commands.config).ssl).toEqual(expected);
+});
+
+test("a client's key still reaches pg after the app's own pool has hidden it", () => {
+  const { ssl } = new pg.Client({ ssl: { key: 'text' } });
+  expect(readOptions({ url: `${url}?ssl=true`, ssl }).commands.config.ssl).toEqual({ key: 'text' });
+});
+
+test('options that repeat what the URL says are accepted', () => {
+  const parts = { host: 'db', port: '5432', user: 'app', password: 's3cret', database: 'shop', ssl: 'false' };
+  const { config } = readOptions({ url: `${url}?sslmode=disable`, ...parts }).commands;
+  expect(new pg.Client(config)).toMatchObject({ ...parts, port: 5432, ssl: false });
 });
 
 test('postgresSchema refuses a name that could become SQL', () => {

@@ -7,16 +7,17 @@ import { beforeAll, describe, expect, jest, test } from '@jest/globals';
 import { build } from 'esbuild';
 import { postgresSchema } from 'nestjs-distributed/postgres';
 import pg from 'pg';
+import { Child } from '../../support/child.js';
 import { onCleanup } from '../../support/cleanup.js';
+import { PgBouncer } from '../../support/pgbouncer.js';
 import { freePort } from '../../support/ports.js';
 import { PostgresServer } from '../../support/postgres-server.js';
 import { scratchFolder } from '../../support/program.js';
 import { Proxy } from '../../support/proxy.js';
 import { until } from '../../support/time.js';
-import { stage, start, times, urlOn } from './support.js';
+import { stage, start, times, unavailable, urlOn } from './support.js';
 
 const run = promisify(execFile);
-const unavailable = (message: RegExp) => ({ code: 'BACKEND_UNAVAILABLE', message: expect.stringMatching(message) });
 const works = async (app: ReturnType<typeof start>) => (await app).locks.withLock('key', () => true);
 
 let server: PostgresServer;
@@ -123,7 +124,57 @@ describe('a refusal comes at once, with its remedy', () => {
     await until(async () => (await server.query('SHOW ssl'))[0].ssl === 'on');
     const url = server.url.replace('127.0.0.1', 'localhost');
     await expect(start({ url, ssl: true }, patient)).rejects.toMatchObject(unavailable(/ssl\.ca/));
-    expect(await works(start({ url, ssl: { ca: readFileSync(certificate) } }))).toBe(true);
+    const ssl = { ca: readFileSync(certificate) };
+    expect(await works(start({ url, ssl }))).toBe(true);
+
+    const required = `${url}?sslmode=require&application_name=encrypted`;
+    await expect(start({ url: required }, patient)).rejects.toMatchObject(unavailable(/ssl\.ca/));
+    expect(await works(start({ url: required, listen: required, ssl }))).toBe(true);
+    const encrypted = `SELECT ssl FROM pg_stat_ssl JOIN pg_stat_activity USING (pid) WHERE application_name = 'encrypted'`;
+    expect(await server.query(encrypted)).toEqual([{ ssl: true }, { ssl: true }]);
+    // The URL's file and the option both count.
+    const withFile = `${server.url}?sslrootcert=${certificate}`;
+    await expect(start({ url: withFile, ssl: {} }, patient)).rejects.toMatchObject(unavailable(/host name/));
+    expect(await works(start({ url: withFile, ssl: { checkServerIdentity: () => undefined } }))).toBe(true);
+  });
+
+  test.each([
+    ['CockroachDB', 'CockroachDB CCL v24.1.0 (x86_64-pc-linux-gnu, built 2024/05/15 21:28:29, go1.22.2)'],
+    ['YugabyteDB', 'PostgreSQL 15.2-YB-2.25.0.0-b0 on x86_64-pc-linux-gnu'],
+  ])('a server that says it is %s', async (name, version) => {
+    await server.query(
+      `CREATE SCHEMA ${name}; CREATE FUNCTION ${name}.version() RETURNS text AS $$ SELECT '${version}' $$ LANGUAGE sql`,
+    );
+    await expect(
+      start({ url: server.url, options: `-c search_path=${name},pg_catalog` }, patient),
+    ).rejects.toMatchObject(unavailable(new RegExp(`is ${name}, `)));
+  });
+
+  test('an SQL error that will not pass, whatever words it has', async () => {
+    const { schema, start } = stage(server);
+    await server.query(`CREATE SCHEMA ${schema}; CREATE VIEW ${schema}.lock_holders AS SELECT 1 AS password`);
+    await expect(start(patient)).rejects.toMatchObject(unavailable(/The address is right/));
+  });
+
+  test("PgBouncer's refusal of a setting", async () => {
+    const { url } = await PgBouncer.start(server.port);
+    await expect(start({ url, options: '-c work_mem=1MB' }, patient)).rejects.toMatchObject(
+      unavailable(/A pooler refuses it/),
+    );
+  });
+
+  test("Prisma's ?schema=, until a schema or a namespace keeps the apps apart", async () => {
+    const urlFor = (name: string) => `${server.url}?schema=${name}`;
+    await expect(start({ url: urlFor('staging') }, patient)).rejects.toMatchObject({
+      code: 'OPTIONS_INVALID',
+      message: expect.stringMatching(/\?schema=.*namespace.*schema in postgres/),
+    });
+    const apps = [
+      await start({ url: urlFor('staging') }, { namespace: 'staging' }),
+      await start({ url: urlFor('live'), schema: 'live' }),
+    ];
+    for (const [index, { locks }] of apps.entries())
+      expect(await locks.once('key', () => index, { keep: '1 min' })).toBe(index);
   });
 });
 
@@ -132,6 +183,15 @@ describe('connecting', () => {
     const proxy = await Proxy.start(await freePort());
     const app = start({ url: urlOn(proxy.port) }, { connectTimeout: '30s' });
     setTimeout(() => (proxy.targetPort = server.port), 200);
+    expect(await works(app)).toBe(true);
+  });
+
+  test("it goes on trying, though the server's complaint has the words of a refusal", async () => {
+    await server.query('CREATE ROLE "certificate password" LOGIN CONNECTION LIMIT 0');
+    await server.query(`CREATE SCHEMA words AUTHORIZATION "certificate password"`);
+    const app = start({ url: urlOn(server.port, 'certificate%20password'), schema: 'words' });
+    await until(() => server.program.output.includes('too many connections for role "certificate password"'));
+    await server.query('ALTER ROLE "certificate password" CONNECTION LIMIT 2');
     expect(await works(app)).toBe(true);
   });
 
@@ -203,6 +263,14 @@ describe("in an app's surroundings", () => {
       pg.types.setTypeParser(type, () => 'spoilt');
     }
     expect(await works(stage(server).start())).toBe(true);
+  });
+
+  test("no key or result is in a span of OpenTelemetry's pg instrumentation, and the app's own queries are", async () => {
+    const child = await Child.start('traced-postgres', stage(server).spec.options);
+    const spans = JSON.stringify(await child.call('spansFor', 'private'));
+    expect(spans).not.toMatch(new RegExp(`private|${Buffer.from('private').toString('hex')}`));
+    expect(spans).toMatch(/SELECT \$1::text.*the app's own/);
+    expect(spans).toContain('_steps(');
   });
 
   test('an esbuild bundle with --splitting starts, locks, and exits by itself', async () => {

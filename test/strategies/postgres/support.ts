@@ -1,4 +1,5 @@
 import { randomUUID } from 'node:crypto';
+import { expect } from '@jest/globals';
 import { createDistributed, type CreateDistributedOptions, type LockRequest } from 'nestjs-distributed/core';
 import { postgres, type PostgresOptions } from 'nestjs-distributed/postgres';
 import { onCleanup } from '../../support/cleanup.js';
@@ -44,8 +45,8 @@ export function stage(server: PostgresServer) {
       }),
 
     /** A backend with no core above it, so that nothing is renewed or released unless the test does it. */
-    async backend(port = server.port) {
-      const backend = await postgres({ url: urlOn(port), schema }).connect({
+    async backend(port = server.port, options: PostgresOptions = {}) {
+      const backend = await postgres({ url: urlOn(port), schema, ...options }).connect({
         namespace: undefined,
         ttl: 10_000,
         signal: new AbortController().signal,
@@ -80,3 +81,9 @@ export function stage(server: PostgresServer) {
 
 export const times = <T>(count: number, make: (index: number) => T) =>
   Array.from({ length: count }, (_, index) => make(index));
+
+/** What a rejection for an unavailable server matches. */
+export const unavailable = (message: RegExp) => ({
+  code: 'BACKEND_UNAVAILABLE',
+  message: expect.stringMatching(message),
+});

@@ -11,6 +11,9 @@ const LOCK_TIMEOUT = `SET lock_timeout = '1500ms'`;
 
 const CALLER = 'caller bigint, its_connection bigint, its_listener bigint, its_pid integer, its_host text';
 
+/** The operator `?` says the same, but Knex would take it for a placeholder in the user's migration. */
+const has = (field: string): string => `batch -> '${field}' IS NOT NULL`;
+
 /** The procedure through which a process does everything. */
 export const stepsProcedure = (s: string, f: string): string => `
 -- Runs one batch, at READ COMMITTED, so that each statement sees what the last holder of the advisory lock wrote. A failure is
@@ -45,7 +48,7 @@ BEGIN
       ON CONFLICT (process) DO UPDATE SET connection = its_connection, listener = its_listener, seen_at = moment;
   END IF;
 
-  IF batch ? 'resultsTimeout' THEN
+  IF ${has('resultsTimeout')} THEN
     stage := 'results';
     ignored := set_config('lock_timeout', batch ->> 'resultsTimeout', true);
     LOCK TABLE ${s}.once_results IN ROW EXCLUSIVE MODE;
@@ -53,24 +56,24 @@ BEGIN
 
   stage := 'steps';
   ignored := set_config('lock_timeout', batch ->> 'lockTimeout', true);
-  IF batch ? 'reads' THEN
+  IF ${has('reads')} THEN
     reply := json_build_array(${f}read(caller, batch -> 'reads' -> 0));
     needs_flush := batch -> 'reads' -> 0 ->> 'action' IN ('read slot', 'read tick');
   ELSE
     PERFORM pg_advisory_xact_lock(id)
       FROM (SELECT hashtextextended(key, 0) AS id FROM jsonb_array_elements_text(batch -> 'keys') key ORDER BY 1) ids;
     moment := clock_timestamp();
-    IF batch ? 'renewals' THEN grants := ${f}renew(caller, batch -> 'renewals', moment); END IF;
-    IF batch ? 'changes' THEN
+    IF ${has('renewals')} THEN grants := ${f}renew(caller, batch -> 'renewals', moment); END IF;
+    IF ${has('changes')} THEN
       SELECT grants || handed, outcomes INTO grants, answers FROM ${f}change(caller, batch -> 'changes', moment);
     END IF;
-    IF batch ? 'releases' THEN grants := grants || ${f}release(caller, batch -> 'releases', moment); END IF;
-    IF batch ? 'lookUps' THEN SELECT * INTO answers, asks FROM ${f}look_up(caller, batch -> 'lookUps', moment); END IF;
+    IF ${has('releases')} THEN grants := grants || ${f}release(caller, batch -> 'releases', moment); END IF;
+    IF ${has('lookUps')} THEN SELECT * INTO answers, asks FROM ${f}look_up(caller, batch -> 'lookUps', moment); END IF;
     IF asks <> '[]' THEN grants := grants || ${f}ask(caller, asks, moment); END IF;
     reply := to_json(answers);
     -- A crash may undo a release or a place in a queue. A process that listens notices the crash, and repeats its releases.
-    needs_flush := grants IS NOT NULL OR batch ? 'changes' OR array_remove(answers, NULL) <> '{}'
-      OR (its_listener IS NULL AND batch ? 'releases');
+    needs_flush := grants IS NOT NULL OR ${has('changes')} OR array_remove(answers, NULL) <> '{}'
+      OR (its_listener IS NULL AND ${has('releases')});
   END IF;
   reply := json_build_object('now', ${f}millis(moment), 'answers', reply, 'grants', grants);
 EXCEPTION WHEN OTHERS THEN
