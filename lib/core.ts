@@ -16,9 +16,7 @@ export type { LockDefaults, LockOptions } from './core/lock/lock.options.js';
 export { LockService } from './core/lock.service.js';
 export type { ListOptions, RevokeOptions } from './core/operating.js';
 export type { Duration } from './core/option-checks.js';
-export { isSnowflake } from './core/snowflake/is-snowflake.js';
-export type { ParsedSnowflake, SnowflakeBits } from './core/snowflake/layout.js';
-export { snowflakePresets } from './core/snowflake/presets.js';
+export { isSnowflake, snowflakePresets, type ParsedSnowflake, type SnowflakeBits } from './core/snowflake/layout.js';
 export type { SnowflakeOptions } from './core/snowflake/snowflake.options.js';
 export { SnowflakeService } from './core/snowflake/snowflake.service.js';
 export { memory } from './strategies/memory/memory.strategy.js';
@@ -39,4 +37,5 @@ export type {
   Ticket,
   TicketObserver,
   TickRecords,
+  Turns,
 } from './core/strategy.js';

@@ -6,8 +6,10 @@ import { Alarms } from './server/alarms.js';
 import { ConnectedStrategy } from './server/connected-strategy.js';
 import { BackgroundConnection, connectOnce } from './server/connecting.js';
 import { PendingBackend } from './server/pending-backend.js';
-import { prepareIds, type Ids, type PreparedIds } from './snowflake/start-ids.js';
+import { prepareIds, type Ids, type PreparedIds } from './snowflake/ids.js';
+import { slotsOf } from './snowflake/slot-store.js';
 import type { Strategy } from './strategy.js';
+import { inTurns } from './turns.js';
 
 /** All that one application has running: its connections, its locks and its ids. */
 export class Runtime {
@@ -36,7 +38,7 @@ export class Runtime {
     const strategies = new Map<string, ConnectedStrategy>();
     for (const [name, definition] of settings.strategies)
       strategies.set(name, new ConnectedStrategy(name, definition, new PendingBackend(), alarms, logger));
-    const locker = new Locker(strategies, settings.lock, alarms, settings.namespace);
+    const locker = new Locker(strategies, settings.lock, alarms, inTurns, settings.namespace);
     locker.settings({}); // Refuses defaults that the strategy can't serve.
     const ids = prepareIds(settings.snowflake, { logger, connectTimeout: settings.connectTimeout });
     const runtime = new Runtime(locker, ids, settings.shutdownTimeout, settings);
@@ -93,7 +95,7 @@ export class Runtime {
       ...(name === 'default' && snowflake.enabled && { idLease: snowflake.lease }),
     });
     const reserveIds = async (strategy: ConnectedStrategy): Promise<void> =>
-      strategy.name === 'default' ? ids.reserve(strategy.backend) : undefined;
+      strategy.name === 'default' ? ids.reserve(slotsOf(strategy)) : undefined;
     if (settings.connect === 'background') {
       this.#background = strategies.map(
         (strategy) =>

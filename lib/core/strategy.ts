@@ -1,7 +1,7 @@
 import type { BackendUnavailableError } from './errors.js';
 
 /** What a strategy may offer beyond exclusive locks. The rest is refused before the strategy sees it. */
-export type Capability = 'shared' | 'limit' | 'holdAtLeast' | 'once' | 'lease' | 'list' | 'revoke' | 'ticks';
+export type Capability = 'shared' | 'limit' | 'holdAtLeast' | 'once' | 'lease' | 'list' | 'revoke' | 'ticks' | 'turns';
 
 /** A way to reach a server. It holds no connection itself, so one value can serve several applications. */
 export interface Strategy {
@@ -25,6 +25,8 @@ export interface StrategyContext {
   readonly ttl: number;
   /** How far ahead the application reserves time for ids on this strategy, in milliseconds. Missing if it doesn't. */
   readonly idLease?: number;
+  /** For a strategy whose server has lost its data: has the application's worker slot written again. Never rejects. */
+  renewWorkerSlot?(): Promise<void>;
   /** Aborts at `connectTimeout`. It means nothing once `connect` has settled. */
   readonly signal: AbortSignal;
   /** Its methods never throw. */
@@ -52,7 +54,7 @@ export interface Backend {
   inspect(key: string): Promise<LockState>;
   /** Resolves if the server could grant a lock right now: on `key`, where that makes a difference. */
   ping(key?: string): Promise<void>;
-  /** Replaces a worker slot's record in one atomic step. Records are opaque and never expire. */
+  /** Replaces a worker slot's record in one atomic step. Records are opaque and never expire. Slot -1 holds the list of id layouts. */
   updateSlot(slot: number, change: RecordChange): Promise<void>;
   /** For `'once'`. */
   readonly results?: Results;
@@ -60,6 +62,8 @@ export interface Backend {
   readonly leases?: Leases;
   /** For `'ticks'`. */
   readonly ticks?: TickRecords;
+  /** For `'turns'`. */
+  readonly turns?: Turns;
   /** For `'list'` and `'revoke'`. */
   readonly operating?: Operating;
   /** Closes the connections that it opened and stops its timers, promptly even if the server hangs. Never rejects. */
@@ -112,6 +116,16 @@ export interface TickRecords {
   /** Replaces a record in one atomic step. */
   update(key: string, change: RecordChange): Promise<void>;
   list(): Promise<Map<string, string>>;
+}
+
+/** Lets several calls of one process use one exclusive grant, one after another. */
+export interface Turns {
+  /**
+   * Sets `count` tokens aside for this grant, and resolves to the first. They follow each other, are above the grant's own, and
+   * below that of every later grant of the key. `revoke` takes any of them for the grant's own, and `inspect` marks the holder
+   * as a `turn`. It resolves to `undefined` if the grant is gone.
+   */
+  reserve(holder: Ticket, count: number): Promise<number | undefined>;
 }
 
 /** What an operator asks of a server. */
@@ -172,6 +186,13 @@ export interface TicketObserver {
    * mended at the first attempt is not reported. `since` is the `performance.now()` at which the server went out of reach.
    */
   failed(error: BackendUnavailableError, since?: number): void;
+  /**
+   * The server has lost its data, and grants nothing for up to `ms` more. The strategy asks again by itself, also for a request
+   * that tries once, and calls this again if it takes longer.
+   */
+  recovering?(ms: number): void;
+  /** Whether the grant is still in use, and its holder believes in it at this moment. Only then may it be put back on a server. */
+  holds?(): boolean;
   /** A limit that the error names has been reached, so the call ends at once, whatever its `wait`. The ticket is released next. */
   refused?(error: BackendUnavailableError): void;
 }
@@ -187,9 +208,10 @@ export interface Ticket {
   keep(ms: number): Promise<void>;
   /**
    * Removes all that the request has or may yet get on the server, and wakes whoever is next. The observer hears nothing
-   * more. After a rejection it is called again, until it resolves or the backend is closed.
+   * more. After a rejection it is called again, until it resolves or the backend is closed. It may resolve to `'gone'` if
+   * the grant had vanished or was somebody else's, and neither a lost reply nor a grace that is still running explains that.
    */
-  release(): Promise<void>;
+  release(): Promise<'gone' | void>;
 }
 
 /** Who holds a key, and how many wait for it. */
@@ -213,4 +235,6 @@ export interface LockHolder {
   readonly pid?: number;
   readonly since?: Date;
   readonly fencingToken?: number;
+  /** Its process uses `callsPerTurn`. Its running call may have a later token, and calls that wait in there are not counted. */
+  readonly turn?: true;
 }

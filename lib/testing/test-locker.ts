@@ -4,6 +4,7 @@ import type { CheckedOptions, LockSettings } from '../core/lock/lock.options.js'
 import { Locker } from '../core/lock/locker.js';
 import { ConnectedStrategy } from '../core/server/connected-strategy.js';
 import type { Wait } from '../core/lock/wait.js';
+import { inTurns } from '../core/turns.js';
 import { memory } from '../strategies/memory/memory.strategy.js';
 import { TestBackend } from './test-backend.js';
 
@@ -16,7 +17,7 @@ export class TestLocker extends Locker {
 
   constructor(defaults: CheckedOptions) {
     const strategies = new Map<string, ConnectedStrategy>();
-    super(strategies, defaults, new Alarms());
+    super(strategies, defaults, new Alarms(), inTurns);
     this.#strategies = strategies;
     this.#addStrategy('default');
   }

@@ -45,6 +45,10 @@ export class JointRequest implements KeyLockListener {
     this.wait.changed();
   }
 
+  recovering(ms: number): void {
+    this.wait.recovering(ms);
+  }
+
   heldBack(): void {}
 
   asking(): void {}

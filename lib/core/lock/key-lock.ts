@@ -28,6 +28,8 @@ export interface KeyLockListener {
   asking(key: string, now: number): void;
   busy(): void;
   failed(error: BackendUnavailableError, since?: number): void;
+  /** The server has lost its data, and grants nothing for up to `ms`. */
+  recovering(ms: number): void;
   /** The request can't be made, or can't be repeated. */
   refused(error: BackendUnavailableError): void;
   cancel(verdict: () => unknown): void;
@@ -99,6 +101,11 @@ export class KeyLock implements TicketObserver, Alarm {
     return this.listener === undefined;
   }
 
+  /** Why it was lost, if that came to light only at its release. */
+  get lossAtRelease(): string | undefined {
+    return this.state === 'released' ? this.loss : undefined;
+  }
+
   get over(): boolean {
     return this.state === 'lost' || this.state === 'released';
   }
@@ -163,6 +170,7 @@ export class KeyLock implements TicketObserver, Alarm {
     try {
       return await lastRequest(this.#expiry);
     } finally {
+      this.#expiry = -Infinity;
       this.#sendRelease(false);
     }
   }
@@ -217,6 +225,16 @@ export class KeyLock implements TicketObserver, Alarm {
     if (this.isFresh(now)) return;
     this.refusal = 'failed';
     this.listener?.failed(error, since);
+  }
+
+  recovering(ms: number): void {
+    if (this.state !== 'waiting') return;
+    this.#answered();
+    this.listener?.recovering(ms);
+  }
+
+  holds(): boolean {
+    return this.isHeld(performance.now());
   }
 
   refused(error: BackendUnavailableError): void {
@@ -304,11 +322,20 @@ export class KeyLock implements TicketObserver, Alarm {
   #sendRelease(awaited: boolean): void {
     const { strategy, request } = this;
     if (!this.#ticket) return this.#signOff();
-    const release = (this.#release = new Release(strategy, request.key, this.#ticket, this.#ttl > 0, () =>
-      this.#signOff(),
-    ));
+    const release = (this.#release = new Release(strategy, request.key, this.#ticket, this.#ttl > 0, (answer) => {
+      if (answer === 'gone') this.#robbed();
+      this.#signOff();
+    }));
     strategy.alarms.clear(this);
     if (!awaited && (request.queue || this.refusal !== 'busy')) strategy.noteRelease(request.key, release.settled);
+  }
+
+  /** The release found no grant. If that came too late, the grant may simply have expired after its work was done. */
+  #robbed(): void {
+    if (this.state !== 'released' || !this.begun || performance.now() >= this.#expiry) return;
+    const loss =
+      (this.loss = `The lock ${quote(this.request.key)} was lost. At its release the server no longer had it: it was deleted or evicted, or went missing in a restart or failover.`);
+    this.#asCaller(() => this.strategy.logger.warn(loss));
   }
 
   /** A request that gave up before its answer keeps its permit until its release is through. */

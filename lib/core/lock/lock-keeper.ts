@@ -55,13 +55,21 @@ export class LockKeeper implements Keeper {
     });
   }
 
-  /** Releases its locks, but not those that a call is still using. It never rejects. */
-  end(): Promise<unknown> | undefined {
+  /**
+   * Releases its locks, but not those that a call is still using. It resolves to an error if a release shows that the
+   * lock had been lost, which the commit could not know.
+   */
+  end(): Promise<LockLostError | undefined> | undefined {
     if (this.ending.passed) return undefined;
     const entries = [...(this.#entries?.values() ?? [])].flatMap((byKey) => [...byKey.values()]);
     this.#entries = this.#caller = undefined;
     this.ending.pass();
-    return entries.length > 0 ? Promise.all(entries.map((entry) => entry.end(true))) : undefined;
+    if (entries.length === 0) return undefined;
+    return Promise.all(entries.map((entry) => entry.end(true))).then(() => {
+      const lost = entries.find(({ keyLock }) => keyLock.lossAtRelease)?.keyLock;
+      const fate = 'Its transaction has been committed, perhaps beside another holder: check before repeating it.';
+      return lost && new LockLostError(`${lost.loss} ${fate}`, { keys: [lost.request.key] });
+    });
   }
 
   runOutside<T>(work: () => T): T {

@@ -37,6 +37,8 @@ export interface LockOptions<Busy extends 'throw' | 'skip' = 'throw'> extends Lo
   strategy?: string;
   /** `false` releases the lock when its handler ends, even inside a transaction. */
   transaction?: boolean;
+  /** For a hot key: up to this many of a process's waiting calls use one grant, one after another. 1, by default, keeps strict order. */
+  callsPerTurn?: number;
 }
 
 export const DEFAULT_TTL = 30_000;
@@ -61,6 +63,7 @@ const READERS = {
   limit: (name: string, value: unknown) => integer(name, value, 1, 10_000),
   strategy: text,
   transaction: flag,
+  callsPerTurn: (name: string, value: unknown) => integer(name, value, 1, 1000),
 };
 
 type OptionName = keyof typeof READERS;
@@ -93,6 +96,8 @@ export function checkLockOptions(where: string, value: unknown = {}, known = ALL
   if (options.shared && options.limit) refuse('shared and limit are two kinds of lock: choose one');
   if (options.holdAtLeast && kindOf(options) !== 'exclusive')
     refuse('holdAtLeast needs an exclusive lock: drop shared or limit');
+  if ((options.callsPerTurn ?? 1) > 1 && (options.holdAtLeast || kindOf(options) !== 'exclusive'))
+    refuse('callsPerTurn passes an exclusive lock from call to call: drop it, or drop shared, limit and holdAtLeast');
   if (options.onBusy === 'skip' && options.wait) refuse("onBusy: 'skip' tries once: drop wait");
   return options;
 }
@@ -111,6 +116,7 @@ export interface LockSettings extends Pick<LockRequest, 'kind' | 'limit' | 'ttl'
   readonly cancelOnHangUp: boolean | undefined;
   readonly awaitRelease: boolean;
   readonly skip: boolean;
+  readonly callsPerTurn: number;
   /** Whether a transaction that it is taken in keeps it. */
   readonly transaction: boolean;
   /** The options that the call itself gave. Only these override the wait of an event. */
@@ -156,6 +162,7 @@ export function lockSettings(
     cancelOnHangUp: options.cancelOnHangUp ?? defaults.cancelOnHangUp,
     awaitRelease: options.awaitRelease ?? defaults.awaitRelease ?? true,
     skip,
+    callsPerTurn: options.callsPerTurn ?? 1,
     transaction: options.transaction !== false && kindOf(options) !== 'limited',
     own: options,
     signal: options.signal,
@@ -163,6 +170,7 @@ export function lockSettings(
   const { name, maxTtl = Infinity } = strategy.definition;
   if (settings.kind !== 'exclusive') strategy.require(settings.kind === 'shared' ? 'shared' : 'limit');
   if (settings.holdAtLeast > 0) strategy.require('holdAtLeast');
+  if (settings.callsPerTurn > 1) strategy.require('turns');
   for (const option of ['ttl', 'holdAtLeast'] as const) {
     if (settings[option] > maxTtl)
       throw invalid(option, settings[option], `at most the ${name} strategy's maxTtl of ${maxTtl} ms`);

@@ -116,7 +116,8 @@ export class CallLock implements Lock, Frame {
 
   /** Why the lock was lost before its release, if it was. */
   get loss(): string | undefined {
-    if (this.#ended || this.#loss !== undefined) return this.#loss;
+    if (this.#loss !== undefined) return this.#loss;
+    if (this.#ended) return this.#entries.find(({ keyLock }) => keyLock.lossAtRelease)?.keyLock.loss;
     const now = performance.now();
     for (const { keyLock } of this.#entries) if (!keyLock.isHeld(now)) return (this.#loss ??= keyLock.loss);
     return undefined;

@@ -10,7 +10,7 @@ import { checkKeys, quote } from './keys.js';
 import { holdWhileConsumed } from './lazy-results/lazy-result.js';
 import { entryHeldBy, LockKeeper } from './lock-keeper.js';
 import { CallLock } from './lock.js';
-import { lockSettings, type CheckedOptions, type LockSettings } from './lock.options.js';
+import { lockSettings, type CheckedOptions, type LockSettings, type RequestSender } from './lock.options.js';
 import { mayBePostponed, postponedUntil, transactionLeft, unattended } from './nesting.js';
 import { RELEASE_TIMEOUT } from './release.js';
 import { MAX_WAITERS, tooManyWaiters, Wait } from './wait.js';
@@ -49,13 +49,18 @@ export class Locker {
     readonly strategies: ReadonlyMap<string, ConnectedStrategy>,
     private readonly defaults: CheckedOptions,
     readonly alarms: Alarms,
+    /** The layer that serves `callsPerTurn`. */
+    private readonly inTurns: (strategy: ConnectedStrategy, size: number) => RequestSender,
     readonly namespace?: string,
   ) {
     alarms.onResume = () => this.#keyLocks.toArray().forEach((keyLock) => keyLock.isHeld(performance.now()));
   }
 
   settings(options: CheckedOptions): LockSettings {
-    return lockSettings(options, this.defaults, this.strategies);
+    const settings = lockSettings(options, this.defaults, this.strategies);
+    return settings.callsPerTurn > 1
+      ? { ...settings, sender: this.inTurns(settings.strategy, settings.callsPerTurn) }
+      : settings;
   }
 
   /** The lock of the innermost handler that is running. */

@@ -23,7 +23,8 @@ export class Release implements Alarm, Job {
     private readonly key: string,
     private readonly ticket: Ticket,
     private granted: boolean,
-    private readonly onSettled: () => void,
+    /** Hears `'gone'` if the first attempt found that the server no longer had the grant. */
+    private readonly onSettled: (answer: 'gone' | void) => void,
   ) {
     this.settled = new Promise((resolve) => (this.#resolve = resolve));
     strategy.alarms.set(this, performance.now() + RELEASE_TIMEOUT);
@@ -48,10 +49,10 @@ export class Release implements Alarm, Job {
     const { scheduler, alarms } = this.strategy;
     const permit = scheduler.take('release');
     this.ticket.release().then(
-      () => {
+      (answer) => {
         scheduler.giveBack('release', permit);
         alarms.clear(this);
-        this.#settle();
+        this.#settle(answer);
       },
       () => {
         scheduler.giveBack('release', permit);
@@ -66,10 +67,10 @@ export class Release implements Alarm, Job {
     this.strategy.scheduler.submit(this.granted ? 'release' : 'withdrawal', this.key, this);
   }
 
-  #settle(): void {
+  #settle(answer?: 'gone' | void): void {
     if (!this.#resolve) return;
     this.#resolve();
     this.#resolve = undefined;
-    this.onSettled();
+    this.onSettled(answer);
   }
 }

@@ -49,6 +49,8 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
   /** When the question that is still unanswered was put, and what `alarms.paused` was then. */
   #askedAt = Infinity;
   #pausedBefore = 0;
+  /** While the server recovers from a loss of data: since when, and until when at most. That time is not part of the wait. */
+  #grace: [since: number, until: number] | undefined;
   #probed = false;
   #hadReadingTime = false;
   #lateRetries = 0;
@@ -135,6 +137,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
   /** A question about `key` goes to the server. Whatever was true of the last one says nothing about it. */
   asking(key: string, now: number): void {
     this.key = key;
+    this.#endGrace(now);
     this.#contended = this.#heldBack = false;
     this.#outage = undefined;
     this.#outageSince = Infinity;
@@ -184,6 +187,20 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
     this.#heard(error);
   }
 
+  recovering(ms: number): void {
+    const now = performance.now();
+    const { name } = this.settings.strategy.definition;
+    this.#outage = new BackendUnavailableError(
+      `The ${name} server has lost its data, and grants nothing until holders have had their grace. Try again in a few seconds.`,
+    );
+    this.#contended = this.#heldBack = this.#probed = false;
+    this.#askedAt = Infinity;
+    if (this.#isHasty) return this.#expire();
+    this.#grace = [this.#grace?.[0] ?? now, now + ms];
+    this.#setAlarm(now);
+    this.#watchCaller();
+  }
+
   aborted(signal: AbortSignal): void {
     if (signal === this.settings.signal) return this.cancel(() => signal.reason);
     if (!this.#request?.mayCancel?.(this.settings)) return;
@@ -201,11 +218,16 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
 
   /** When it gives up, unless there is news before then. */
   get #endsAt(): number {
-    const { onOutage, own, strategy } = this.settings;
-    const hasty = (this.#patient ? own.onOutage : onOutage) === 'throw' && !this.#heldBack;
+    const { strategy } = this.settings;
+    if (this.#grace) return Math.max(this.#deadline, this.#grace[1] + ANSWER_TIME);
+    const hasty = this.#isHasty && !this.#heldBack;
     if (this.#askedAt === Infinity) return Math.min(this.#deadline, hasty ? this.#outageSince + ANSWER_TIME : Infinity);
     const silentAt = this.#askedAt + ANSWER_TIME + strategy.alarms.paused - this.#pausedBefore;
     return hasty ? silentAt : Math.max(this.#deadline, silentAt);
+  }
+
+  get #isHasty(): boolean {
+    return (this.#patient ? this.settings.own : this.settings).onOutage === 'throw';
   }
 
   get #probeIsDue(): boolean {
@@ -226,6 +248,11 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
     if (!cause && this.key !== '') this.#setAlarm(performance.now());
   }
 
+  #endGrace(now: number): void {
+    if (this.#grace && this.#deadline > this.startedAt) this.#deadline += now - this.#grace[0];
+    this.#grace = undefined;
+  }
+
   #expectAnswer(now: number): void {
     this.#askedAt = now;
     this.#pausedBefore = this.settings.strategy.alarms.paused;
@@ -234,6 +261,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
 
   #heard(outage: BackendUnavailableError | undefined): void {
     const now = performance.now();
+    this.#endGrace(now);
     this.#outage = outage;
     if (!outage) this.#outageSince = Infinity;
     this.#askedAt = Infinity;
@@ -293,6 +321,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
       const event: LockEvent = { key, strategy: settings.strategy.name, waitMs: performance.now() - this.startedAt };
       detached(() => channels.timedOut.publish(event));
     }
+    if (!settings.skip) settings.strategy.timeouts.report(key);
     const held = this.keeper?.keys.filter((each) => each !== key) ?? [];
     const remedy =
       held.length > 0

@@ -1,4 +1,3 @@
-import type { BackendUnavailableError } from '../errors.js';
 import { LinkedQueue, type QueueItem } from '../linked-queue.js';
 import type { Wait } from '../lock/wait.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
@@ -26,6 +25,7 @@ export class CallerGroup {
   #lastNumber = 0;
   #asked = false;
   #taken = false;
+  #trouble: ((wait: Wait) => void) | undefined;
 
   private constructor(
     private readonly key: string,
@@ -61,7 +61,8 @@ export class CallerGroup {
     wait.asking(this.key, performance.now());
     if (this.#taken) return wait.busy();
     this.#unsure.add(caller);
-    if (wait.settings.strategy.scheduler.room('new') <= 0) wait.heldBack();
+    if (this.#trouble) this.#trouble(wait);
+    else if (wait.settings.strategy.scheduler.room('new') <= 0) wait.heldBack();
   }
 
   leave(caller: Caller): void {
@@ -77,6 +78,7 @@ export class CallerGroup {
   asking(): (stored: string) => void {
     const upTo = this.#lastNumber;
     this.#asked = true;
+    this.#trouble = undefined;
     this.#taken = false;
     return (stored) => {
       for (let caller = this.first; caller && caller.number <= upTo; caller = this.first) {
@@ -90,6 +92,7 @@ export class CallerGroup {
   /** Somebody has the key: another process, or the first caller. */
   taken(): void {
     this.#taken = true;
+    this.#trouble = undefined;
     for (const { wait } of this.#unsure) {
       wait?.asking(this.key, performance.now());
       wait?.busy();
@@ -97,11 +100,13 @@ export class CallerGroup {
     this.#unsure.clear();
   }
 
-  failed(error: BackendUnavailableError, since: number | undefined): void {
+  /** Passes on why the server grants nothing, to those who come later too. */
+  tell(trouble: (wait: Wait) => void): void {
     this.#taken = false;
+    this.#trouble = trouble;
     for (const caller of this.#callers.toArray()) {
       this.#unsure.add(caller);
-      caller.wait?.failed(error, since);
+      if (caller.wait) trouble(caller.wait);
     }
   }
 }

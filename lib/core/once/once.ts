@@ -150,9 +150,11 @@ class OnceCall {
         lost: (reason) => observer.lost(reason),
         failed: (error, since) => {
           // A renewal that fails says nothing to those who wait for the handler.
-          if (!granted) group.failed(error, since);
+          if (!granted) group.tell((wait) => wait.failed(error, since));
           observer.failed(error, since);
         },
+        recovering: (ms) => (group.tell((wait) => wait.recovering(ms)), observer.recovering!(ms)),
+        holds: () => observer.holds!(),
         refused: (error) => observer.refused?.(error),
       });
     };

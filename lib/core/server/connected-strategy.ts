@@ -3,6 +3,7 @@ import { LinkedQueue } from '../linked-queue.js';
 import { outageChannel } from '../lock/call-tracing.js';
 import type { Backend, Capability, Strategy, StrategyContext } from '../strategy.js';
 import type { Alarms } from './alarms.js';
+import { TimeoutLog } from './timeout-log.js';
 import { backOff } from './back-off.js';
 import { PendingBackend } from './pending-backend.js';
 import { Scheduler, type Priority } from './scheduler.js';
@@ -16,6 +17,7 @@ const REQUEST_TIMEOUT = 5000;
 /** One strategy as an application uses it: its connection, its scheduler, and what its locks share. */
 export class ConnectedStrategy {
   readonly scheduler: Scheduler;
+  readonly timeouts: TimeoutLog;
   /** By key, the latest release that no caller waits for. */
   readonly releasesUnderWay = new Map<string, Promise<void>>();
   /** Whether the server's last word was a failure. */
@@ -36,6 +38,7 @@ export class ConnectedStrategy {
     readonly logger: StrategyContext['logger'],
   ) {
     this.scheduler = new Scheduler(alarms);
+    this.timeouts = new TimeoutLog((key) => this.ask('under way', key, (server) => server.inspect(key)), logger);
   }
 
   /** Why a request was never sent. */
@@ -57,9 +60,9 @@ export class ConnectedStrategy {
   /** Throws unless the strategy offers `capability`. */
   require(capability: Capability): void {
     if (this.definition.offers.includes(capability)) return;
-    const remedy = ['shared', 'limit', 'holdAtLeast'].includes(capability) ? 'Drop the option, or add' : 'Add';
+    const remedy = ['shared', 'limit', 'holdAtLeast', 'turns'].includes(capability) ? 'Drop the option, or add' : 'Add';
     throw new InvalidOptionsError(
-      `The ${this.definition.name} strategy doesn't offer ${capability}. ${remedy} a strategy that does, such as redis() or ` +
+      `The ${this.definition.name} strategy doesn't offer ${capability === 'turns' ? 'callsPerTurn' : capability}. ${remedy} a strategy that does, such as redis() or ` +
         "postgres(), to the module's strategies, and choose it with the option strategy.",
     );
   }
