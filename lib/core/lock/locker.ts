@@ -109,8 +109,8 @@ export class Locker {
    */
   letHoldersFinish(since: number, timeout: number): Promise<void> {
     const now = performance.now();
-    const isAtWork = ({ askedAt, begun, inHandler, refusal }: KeyLock): boolean =>
-      askedAt <= now && (begun ? inHandler || askedAt >= since : !refusal);
+    const isAtWork = ({ askedAt, begun, inHandler }: KeyLock): boolean =>
+      begun && askedAt <= now && (inHandler || askedAt >= since);
     return this.#until(() => this.#unattended === 0 && !this.#keyLocks.toArray().some(isAtWork), timeout);
   }
 

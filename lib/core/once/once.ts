@@ -4,7 +4,7 @@ import { onceChannel, type TracedOnce } from '../lock/call-tracing.js';
 import type { KeyLock } from '../lock/key-lock.js';
 import { quote } from '../lock/keys.js';
 import type { CallLock, Lock } from '../lock/lock.js';
-import type { RequestSender } from '../lock/lock.options.js';
+import type { LockSettings, RequestSender } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
 import { backOff } from '../server/back-off.js';
 import type { Backend } from '../strategy.js';
@@ -29,11 +29,21 @@ export function runOnce(
   codec: ResultCodec,
   handler: Handler,
 ): Promise<unknown> {
+  return traceOnce(key, settings, handler, (noted) =>
+    locker.begin([key], settings, () => new OnceCall(locker, key, settings, codec, noted).run()),
+  );
+}
+
+/** Lets telemetry follow a call of `once`, which `start` makes with the handler that it is given. */
+export function traceOnce(
+  key: string,
+  settings: LockSettings,
+  handler: Handler,
+  start: (handler: Handler) => Promise<unknown>,
+): Promise<unknown> {
+  if (!onceChannel.hasSubscribers) return start(handler);
   let ran = false;
-  const noted: Handler = (lock) => ((ran = true), handler(lock));
-  const run = (): Promise<unknown> =>
-    locker.begin([key], settings, () => new OnceCall(locker, key, settings, codec, noted).run());
-  if (!onceChannel.hasSubscribers) return run();
+  const run = (): Promise<unknown> => start((lock) => ((ran = true), handler(lock)));
   const { label, strategy } = settings;
   const call: TracedOnce = {
     keys: [key],

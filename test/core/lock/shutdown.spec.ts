@@ -1,6 +1,6 @@
 import { expect, jest, test } from '@jest/globals';
 import { Injectable, Module } from '@nestjs/common';
-import { LockService, SnowflakeService } from 'nestjs-distributed';
+import { createDistributed, LockService, memory, SnowflakeService } from 'nestjs-distributed';
 import { startApp } from '../../support/app.js';
 import { gate } from '../../support/time.js';
 import { hang, pass, scriptedApp, watch } from './scripted.js';
@@ -8,11 +8,11 @@ import { hang, pass, scriptedApp, watch } from './scripted.js';
 const shuttingDown = { code: 'SHUTTING_DOWN' };
 
 test('waiters and newcomers are refused, while a running handler still gets further locks and ids', async () => {
-  const { app, locks, ids } = await startApp({ shutdownTimeout: '30s' });
+  const { close, locks, ids } = await createDistributed({ strategy: memory(), shutdownTimeout: '30s' });
   const finish = gate();
   const holder = locks.withLock('key', () => finish.opened.then(() => locks.withLock('other', () => ids.nextId())));
   const waiter = locks.withLock('key', () => 'ran');
-  const closed = app.close();
+  const closed = close();
   await expect(waiter).rejects.toMatchObject(shuttingDown);
   await expect(locks.acquire('free')).rejects.toMatchObject(shuttingDown);
   finish.open();
