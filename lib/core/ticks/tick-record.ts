@@ -50,7 +50,10 @@ export function closeTick(record: TickRecord): void {
 
 /** Whether the server has lost what an instance `knew`: its record is gone, is older, or was begun afresh by a newcomer. */
 export function isBehind(stored: TickRecord | undefined, knew: TickRecord): boolean {
-  if (!stored || stored.settled < knew.settled) return true;
-  const fresh = (record: TickRecord): boolean => (record.done ?? record.failed ?? record.open) === undefined;
-  return fresh(stored) && !fresh(knew) && stored.settled > knew.settled;
+  if (!stored) return true;
+  // A record that shows no run has only the time of a start, which says nothing of the ticks before it.
+  if (showsRun(stored) !== showsRun(knew) && stored.settled !== knew.settled) return showsRun(knew);
+  return stored.settled < knew.settled;
 }
+
+const showsRun = ({ done, failed, open }: TickRecord): boolean => (done ?? failed ?? open) !== undefined;
