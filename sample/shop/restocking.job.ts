@@ -1,6 +1,6 @@
 import { Injectable, Logger } from '@nestjs/common';
 import { Cron } from '@nestjs/schedule';
-import { WithLock } from 'nestjs-distributed';
+import { OncePerTick, WithLock, type Tick } from 'nestjs-distributed';
 import { SKUS, Store } from './store.js';
 
 @Injectable()
@@ -9,12 +9,12 @@ export class RestockingJob {
 
   constructor(private readonly store: Store) {}
 
-  /** Every instance fires, and the first one does the work. */
+  /** One instance runs each minute's delivery. If none was up at that minute, the next to start does. */
   @Cron('* * * * *')
-  @WithLock('restocking', { onBusy: 'skip', holdAtLeast: '30s' })
-  async restock(): Promise<void> {
+  @OncePerTick('restocking')
+  async restock({ due }: Tick): Promise<void> {
     await this.deliver(SKUS);
-    this.#logger.log('Added one of each item.');
+    this.#logger.log(`Added one of each item for ${due.toISOString()}.`);
   }
 
   @WithLock((skus) => skus.map((sku) => `stock:${sku}`))
