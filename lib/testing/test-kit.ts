@@ -8,7 +8,7 @@ import { checkLockOptions, DEFAULT_OPTIONS } from '../core/lock/lock.options.js'
 import { LockService } from '../core/lock.service.js';
 import { duration, invalid, optionsOf } from '../core/option-checks.js';
 import { Runtime } from '../core/runtime.js';
-import { predictableIds } from '../core/snowflake/predictable-ids.js';
+import { predictableIds } from '../core/snowflake/ids.js';
 import { snowflakeSettings } from '../core/snowflake/snowflake.options.js';
 import type { SnowflakeService } from '../core/snowflake/snowflake.service.js';
 import type { Tick } from '../core/ticks/job.js';

@@ -10,6 +10,7 @@ const attributes = { 'nestjs_distributed.lock.name': 'billing', 'nestjs_distribu
 
 /** An hourly job that starts half an hour before its first tick. */
 async function start(strategy: Strategy, work: () => void) {
+  const sdk = startSdk();
   jest.useFakeTimers({ now: Date.parse('2027-01-01T00:30Z'), doNotFake: ['nextTick', 'setImmediate'] });
   onCleanup(() => jest.useRealTimers());
   @Injectable()
@@ -20,7 +21,6 @@ async function start(strategy: Strategy, work: () => void) {
       work();
     }
   }
-  const sdk = startSdk();
   await startApp({ strategy, snowflake: false }, { imports: [ScheduleModule.forRoot()], providers: [Billing] });
   return async (minutes: number, metric: string) => {
     await jest.advanceTimersByTimeAsync(minutes * 60_000);

@@ -116,7 +116,6 @@ export class Job {
     private readonly job: JobDefinition,
     private readonly logger: Required<DistributedLogger>,
   ) {
-    job.settings.strategy.require('ticks');
     // The module's defaults for wait, maxHold and onOutage are meant for requests.
     const { signal } = this.#stopping;
     this.#settings = { ...job.settings, wait: Infinity, maxHold: Infinity, onOutage: 'wait', signal };

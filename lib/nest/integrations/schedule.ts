@@ -135,11 +135,12 @@ class ScheduledJob {
   readonly id: string;
   /** The scheduler calls this, which only wakes the job: the server's clock and the record say whether a tick is due. */
   readonly standIn: Method = () => this.#fired();
-  readonly #job: Job;
+  readonly #newJob: () => Job;
   readonly #key: string;
   readonly #name: string;
   readonly #interval: Schedule | undefined;
   #schedule: () => Schedule | undefined = () => undefined;
+  #job: Job | undefined;
   #cronJob: CronJob | undefined;
   #firedAt: unknown;
 
@@ -150,9 +151,10 @@ class ScheduledJob {
     private readonly registry: () => Registry | undefined,
   ) {
     const definition = jobOf(locker, instance, method);
+    definition.settings.strategy.require('ticks');
     this.#key = definition.key;
     this.id = JSON.stringify([definition.settings.strategy.name, definition.key]);
-    this.#job = new Job(locker, { ...definition, schedule: () => this.#schedule() }, logger);
+    this.#newJob = () => new Job(locker, { ...definition, schedule: () => this.#schedule() }, logger);
 
     const scheduled: object = Reflect.get(instance, method.name);
     const metadata = new Map(
@@ -183,11 +185,13 @@ class ScheduledJob {
       const cleared = (): boolean => !registry.doesExist('interval', name) || Reflect.get(timer, '_destroyed') === true;
       this.#schedule = () => (cleared() ? undefined : interval);
     } else this.#followCron(registry.getCronJob(name));
+    // After a boot that failed, the application may be started again.
+    this.#job = this.#newJob();
     this.#job.wake();
   }
 
   stop(): void {
-    this.#job.stop();
+    this.#job?.stop();
   }
 
   #followCron(cronJob: CronJob): void {
@@ -204,7 +208,7 @@ class ScheduledJob {
     // `setTime` and `initialDelay` call it too.
     wrapInstance(cronJob, 'start', (proceed) => {
       proceed();
-      this.#job.wake();
+      this.#job?.wake();
     });
   }
 
@@ -214,7 +218,7 @@ class ScheduledJob {
       logger.warn(
         `The job ${quote(this.#key)} was fired by hand, which makes no tick due. To run it now, call its method.`,
       );
-    this.#job.wake();
+    this.#job?.wake();
   }
 }
 

@@ -59,6 +59,13 @@ describe('on one Redis', () => {
   let server: RedisServer;
   beforeAll(async () => void (server = await RedisServer.start()));
 
+  const store = (namespace: string, records: Record<string, object>) =>
+    server.admin.hset(
+      `${namespace}:lock:%ticks`,
+      ...Object.entries(records)
+        .flat()
+        .map((each) => JSON.stringify(each)),
+    );
   const startChild = (namespace: string, config: object) =>
     Child.start('ticker', { strategy: { kind: 'redis', options: { url: server.url } }, namespace, ...config });
   const eventsOf = (children: Child[], name: string) =>
@@ -105,11 +112,7 @@ describe('on one Redis', () => {
 
   test('after a day without instances, a job that ticks every second meets the limit, and the start does not wait', async () => {
     const last = Math.floor(Date.now() / 1000) * 1000 - 86_400_000;
-    await server.admin.hset(
-      'long:lock:%ticks',
-      'billing',
-      JSON.stringify({ settled: last, next: last + 1000, done: last }),
-    );
+    await store('long', { billing: { settled: last, next: last + 1000, done: last } });
     const child = await startChild('long', { period: '* * * * * *', catchUp: 'all' });
     const atStart = dueOf([child], 'done').length;
     await until(() => dueOf([child], 'done').length >= 20);
@@ -160,11 +163,11 @@ describe('on one Redis', () => {
     const job = jobWith('billing', 100, (due) => ticks.push(due) > 1 && end.opened);
     await startApp({ strategy: redis({ url: server.url }), namespace: 'shop', snowflake: false }, job);
     const soon = Date.now() + 3_600_000;
-    await server.admin.hset('shop:lock:%ticks', {
-      dead: JSON.stringify({ settled: 0, next: 1000, open: 1000, attempts: 1, token: 5 }),
-      'idle\u001b[2J': JSON.stringify({ settled: 1000, next: soon, done: 1000 }),
-      thrown: JSON.stringify({ settled: 0, next: 1000, failed: 1000, notBefore: soon }),
-      torn: '{',
+    await store('shop', {
+      dead: { settled: 0, next: 1000, open: 1000, attempts: 1, token: 5 },
+      'idle\u001b[2J': { settled: 1000, next: soon, done: 1000 },
+      thrown: { settled: 0, next: 1000, failed: 1000, notBefore: soon },
+      torn: {},
     });
     await until(() => ticks.length === 2);
     const [last, next] = ticks.map((tick) => new Date(tick).toJSON());

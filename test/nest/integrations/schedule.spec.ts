@@ -295,8 +295,8 @@ describe('the start is refused', () => {
     ['must be a whole number from 1', [classWith(Interval(Number.NaN), OncePerTick('report'))]],
     ["No strategy is named 'other'", [classWith(hourly(), OncePerTick('report', { strategy: 'other' }))]],
     ["doesn't offer ticks", [job()], { strategy: { ...memory(), offers: [] } }],
-  ])('if a job %s', async (message, providers, options?: DistributedOptions) => {
-    await expect(start(providers, typeof options === 'object' ? options : {})).rejects.toThrow(message);
+  ])('if a job %s', async (...[message, providers, options]) => {
+    await expect(start(providers, options)).rejects.toThrow(message);
   });
 
   test.each([
