@@ -39,14 +39,14 @@ export function OncePerTick(key: unknown, options?: unknown): WrappingDecorator 
   return wrapMethod(
     '@OncePerTick',
     key,
-    ({ where, label, original, key: keyOf }) => {
+    ({ where, label, title, original, key: keyOf }) => {
       if (typeof key !== 'function' && (typeof key !== 'string' || /\{.*\}/.test(key)))
         throw invalid(`The key of ${where}`, key, "one name with no placeholder, such as 'billing', or a function");
       if (types.isGeneratorFunction(original))
         throw new InvalidOptionsError(`${where} needs an async method: nobody would read a generator.`);
       const { lock: lockOptions } = checkOptions(where, options);
       return (locker) => {
-        const settings = { ...locker.settings(lockOptions), maxHold: Infinity, label };
+        const settings = { ...locker.settings(lockOptions), maxHold: Infinity, label, method: title };
         return async (instance, [given = { due: new Date() }, ...rest]) => {
           const tick = given as Tick;
           if (!types.isDate(tick?.due) || Number.isNaN(tick.due.getTime()))
@@ -66,11 +66,12 @@ export function jobOf(locker: Locker, instance: object, method: DecoratedMethod)
   const { where, name, template } = method;
   const { catchUp, lock: lockOptions } = checkOptions(where, method.options);
   const key = checkKey(keyMaker(template)(instance, []));
-  const label = typeof template === 'function' ? `${method.target.constructor.name}.${String(name)}` : key;
+  const title = `${method.target.constructor.name}.${String(name)}`;
+  const label = typeof template === 'function' ? title : key;
   return {
     key,
     catchUp,
-    settings: { ...locker.settings(lockOptions), maxHold: Infinity, label },
+    settings: { ...locker.settings(lockOptions), maxHold: Infinity, label, method: title },
     // The call goes through the object, so that decorators above ours, such as a transaction's, run under the lock too.
     async run(tick, lock) {
       running.set(tick, key);

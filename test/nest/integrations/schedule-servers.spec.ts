@@ -64,7 +64,7 @@ describe('on one Redis', () => {
       `${namespace}:lock:%ticks`,
       ...Object.entries(records)
         .flat()
-        .map((each) => JSON.stringify(each)),
+        .map((each, at) => JSON.stringify(at % 2 ? JSON.stringify(each) : each)),
     );
   const startChild = (namespace: string, config: object) =>
     Child.start('ticker', { strategy: { kind: 'redis', options: { url: server.url } }, namespace, ...config });
