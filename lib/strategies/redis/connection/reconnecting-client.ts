@@ -155,7 +155,7 @@ export class ReconnectingClient {
     client?.stream?.destroy();
     if (this.up) return this.#dropped();
     const pause = backOff(++this.#failures, 50, this.options.longestPause);
-    // A recheck-up can't be cancelled. More of them would queue in Node's thread pool, ahead of the application's own.
+    // A DNS query can't be cancelled. More of them would queue in Node's thread pool, ahead of the application's own.
     if (name) dns.lookup(name, () => this.hurry());
     this.#connectIn(name ? DNS_TIMEOUT : pause);
     this.#outage(cause);
