@@ -22,7 +22,7 @@ const EXAMPLES = {
   run: ['run migrations --wait 10min -- npx typeorm migration:run'],
   jobs: ['jobs --namespace shop'],
   workers: ['workers --config dist/distributed.config.js'],
-  id: ['id 1189545502311006208', 'id 175928847299117063 --epoch 2015-01-01'],
+  id: ['id 1189545502311006208', 'id 175928847299117063 --epoch 2015-01-01', 'id --json < ids.txt'],
   check: ['check --url postgres://app@localhost/shop'],
   sql: ['sql --schema locks', 'sql fence --dialect mysql'],
 };
@@ -57,7 +57,10 @@ function programOf(argv: readonly string[], onStatus: (status: number) => void):
   const program = new Command(NAME)
     .description("Shows and mends an application's distributed locks and worker slots.")
     .version(VERSION)
-    .option('--url <url>', 'the server: redis://, rediss://, postgres:// or zookeeper:// (default: $DISTRIBUTED_URL)')
+    .option(
+      '--url <url>',
+      'the server: redis://, rediss://, valkey://, postgres:// or zookeeper:// (default: $DISTRIBUTED_URL)',
+    )
     .addOption(new Option('--config <file>', "a module whose default export is the app's options").conflicts('url'))
     .option('--namespace <name>', "the app's namespace")
     .option('--strategy <name>', 'one of the named strategies of --config')
@@ -110,7 +113,7 @@ function programOf(argv: readonly string[], onStatus: (status: number) => void):
     showWorkers(line.optsWithGlobals()),
   );
   add('id', 'explain ids, with no server', (line) => explainIds(line.args, line.optsWithGlobals()))
-    .argument('<id...>')
+    .argument('[id...]', 'with none, or with -, they are read from standard input')
     .option('--epoch <time>', 'the epoch, as a date or in Unix milliseconds')
     .option('--bits <widths>', 'the bits of timestamp/datacenter/worker/sequence (default: 41/5/5/12)');
   add('check', 'try what the strategy relies on, and say how to mend what fails', (line) =>

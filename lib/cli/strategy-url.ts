@@ -26,13 +26,18 @@ async function load(url: string, migrate: boolean): Promise<Strategy> {
     case 'redis':
     case 'rediss':
       return (await import('../redis.js')).redis({ url });
+    case 'valkey':
+    case 'valkeys':
+      return (await import('../redis.js')).redis({ url: url.replace(/^valkey/i, 'redis') });
     case 'postgres':
     case 'postgresql':
       return (await import('../postgres.js')).postgres({ url, migrate });
     case 'zookeeper':
       return (await import('../zookeeper.js')).zookeeper(zookeeperOptions(url));
     default:
-      throw new InvalidOptionsError('The URL must begin with redis://, rediss://, postgres:// or zookeeper://.');
+      throw new InvalidOptionsError(
+        'The URL must begin with redis://, rediss://, valkey://, valkeys://, postgres:// or zookeeper://.',
+      );
   }
 }
 

@@ -72,7 +72,8 @@ export async function targetOf(
 }
 
 function urlOf(flag: string | undefined): string {
-  const url = (flag ?? process.env.DISTRIBUTED_URL)?.trim();
+  // Docker's --env-file keeps the quotes around a value.
+  const url = (flag ?? process.env.DISTRIBUTED_URL)?.trim().replace(/^(['"])(.*)\1$/, '$2');
   if (url) return url;
   throw new InvalidOptionsError('Which server? Give --url or --config, or set DISTRIBUTED_URL.');
 }

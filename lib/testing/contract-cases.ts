@@ -3,7 +3,8 @@ import { randomUUID } from 'node:crypto';
 import { hostname } from 'node:os';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Lock } from '../core/lock/lock.js';
-import type { App, Case } from './contract-stage.js';
+import type { LockOptions } from '../core/lock/lock.options.js';
+import { ifOffered, type App, type Case } from './contract-stage.js';
 
 const NOBODY = { holders: [], waiting: 0 };
 
@@ -20,16 +21,7 @@ export const CASES: Record<string, Case> = {
   },
 
   async 'holders never overlap, and each has a higher token'(_, a, b) {
-    let inside = 0;
-    let last = 0;
-    const handler = async ({ fencingToken }: Lock): Promise<void> => {
-      assert.equal(++inside, 1);
-      assert.ok(Number.isSafeInteger(fencingToken) && fencingToken > last, `token ${fencingToken} after ${last}`);
-      last = fencingToken;
-      await sleep(1);
-      inside--;
-    };
-    await Promise.all(Array.from({ length: 40 }, (_, index) => (index % 2 ? a : b).withLock('key', handler)));
+    await assertOneAtATime(a, b);
   },
 
   async 'concurrent calls all succeed, in the order that they asked'({ fair }, a) {
@@ -64,6 +56,12 @@ export const CASES: Record<string, Case> = {
     await lock.release();
     await (await a.acquire('key')).release();
     assert.deepEqual(await a.inspect('key'), NOBODY);
+  },
+
+  async 'a release does not say that a grant was gone when it was not'(_, a) {
+    const { ticket } = await a.grant('key');
+    assert.equal(await ticket.release(), undefined);
+    assert.equal(await ticket.release(), undefined, 'the repeat');
   },
 
   async 'a grant that was on its way to a caller who left blocks nobody'(_, a, b) {
@@ -265,6 +263,50 @@ export const CASES: Record<string, Case> = {
     assert.equal(new Set(services.map((ids) => ids.nextId())).size, 4);
   },
 };
+
+/** The cases for `callsPerTurn`. */
+export const TURN_CASES = ifOffered('turns', {
+  async 'turns: the calls of two applications never overlap, and each has a higher token'(_, a, b) {
+    await assertOneAtATime(a, b, { callsPerTurn: 4 });
+  },
+
+  async 'turns: reserved tokens lie between those of the grant and the next, however many they are'(_, a, b) {
+    const { ticket, token } = await a.grant('key');
+    const next = b.grant('key');
+    await b.untilWaiting('key', 1);
+    assert.equal((await b.inspect('key')).holders[0]?.turn, undefined);
+    const first = await a.backend.turns!.reserve(ticket, 999);
+    assert.ok(first! > token);
+    ticket.renew();
+    assert.equal((await b.inspect('key')).holders[0]?.turn, true);
+    assert.deepEqual(await b.tokensOf('key'), [token]);
+    await ticket.release();
+    assert.ok((await next).token >= first! + 999);
+    assert.equal((await b.inspect('key')).holders[0]?.turn, undefined);
+    assert.equal(await a.backend.turns!.reserve(ticket, 1), undefined, 'the grant is gone');
+  },
+
+  async 'turns: revoke takes a reserved token for that of the grant'(stage, a, b) {
+    if (!stage.strategy.offers.includes('revoke')) return;
+    const { ticket, token } = await a.grant('key');
+    const first = (await a.backend.turns!.reserve(ticket, 3))!;
+    for (const other of [token - 1, first + 3]) assert.deepEqual(await b.backend.operating!.revoke('key', other), []);
+    assert.deepEqual(await b.backend.operating!.revoke('key', first + 2), [token]);
+  },
+});
+
+async function assertOneAtATime(a: App, b: App, options?: LockOptions): Promise<void> {
+  let inside = 0;
+  let last = 0;
+  const handler = async ({ fencingToken }: Lock): Promise<void> => {
+    assert.equal(++inside, 1);
+    assert.ok(Number.isSafeInteger(fencingToken) && fencingToken > last, `token ${fencingToken} after ${last}`);
+    last = fencingToken;
+    await sleep(1);
+    inside--;
+  };
+  await Promise.all(Array.from({ length: 40 }, (_, index) => (index % 2 ? a : b).withLock('key', handler, options)));
+}
 
 async function readSlot(app: App, slot: number): Promise<string | undefined> {
   let record: string | undefined;

@@ -18,6 +18,7 @@ export const LONGEST = 400 * 86_400_000;
 const USES: Partial<Record<Capability, (app: App) => Promise<unknown>>> = {
   once: (app) => app.once('key', () => assert.fail(), { keep: 1000 }),
   lease: (app) => app.lease('key', { ttl: 1000 }),
+  turns: (app) => app.withLock('key', () => assert.fail(), { callsPerTurn: 2 }),
   list: (app) => app.list(),
   revoke: (app) => app.revoke('key'),
 };

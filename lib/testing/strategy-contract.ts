@@ -1,5 +1,5 @@
 import type { Strategy } from '../core/strategy.js';
-import { CASES } from './contract-cases.js';
+import { CASES, TURN_CASES } from './contract-cases.js';
 import { Stage } from './contract-stage.js';
 import { LEASE_CASES } from './lease-cases.js';
 import { OPERATING_CASES } from './operating-cases.js';
@@ -19,7 +19,7 @@ export interface ContractCase {
  * Pass `fair: false` for a strategy that grants in best-effort order.
  */
 export function strategyContract(strategy: () => Strategy | Promise<Strategy>, { fair = true } = {}): ContractCase[] {
-  const cases = { ...CASES, ...RESULT_CASES, ...LEASE_CASES, ...TICK_CASES, ...OPERATING_CASES };
+  const cases = { ...CASES, ...TURN_CASES, ...RESULT_CASES, ...LEASE_CASES, ...TICK_CASES, ...OPERATING_CASES };
   return Object.entries(cases).map(([name, check]) => ({
     name,
     async run() {

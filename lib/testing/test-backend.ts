@@ -11,6 +11,7 @@ import type {
   Ticket,
   TicketObserver,
   TickRecords,
+  Turns,
 } from '../core/strategy.js';
 
 /** One request, as the test's controls see it. */
@@ -83,6 +84,10 @@ export class TestBackend implements Backend {
   readonly ticks: TickRecords = {
     update: this.#whileAvailable(this.#server.ticks.update),
     list: this.#whileAvailable(this.#server.ticks.list),
+  };
+
+  readonly turns: Turns = {
+    reserve: (holder: Entry, count) => this.#ask(() => this.#server.turns.reserve(holder.ticket!, count)),
   };
 
   readonly operating: Operating = {

@@ -211,6 +211,13 @@ describe("on a strategy of the user's own", () => {
     expect([faults, about('start-up')]).toEqual([{ 'start-up': 'warning' }, expect.stringContaining('Mind the gap.')]);
   });
 
+  test("finds that a turn's tokens can't be reserved", async () => {
+    const { about } = await check(
+      ...own("['turns']", "{ turns: { reserve: () => Promise.reject(new Error('No.')) } }"),
+    );
+    expect(about('rights')).toMatch(/^Trying turns failed. No./);
+  });
+
   test("finds that a job's record can't be written, by writing it back as it is", async () => {
     const ticks = `{ list: async () => new Map([['job', 'done']]),
       update: async (key, change) => { throw new Error(key + ' was not set to ' + change('done', 0)); } }`;

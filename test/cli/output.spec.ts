@@ -93,6 +93,19 @@ test("result and forget say what they found, and nothing shows a result or a lea
   expect(outputs.join()).not.toMatch(/private|secret|[\da-f]{32}/);
 });
 
+test('reads a valkey:// URL, also one that has kept its quotes', async () => {
+  await (await start()).locks.acquire('a');
+  const DISTRIBUTED_URL = `"${server.url.replace('redis', 'Valkey')}"`;
+  expect(await json(['locks'], { DISTRIBUTED_URL })).toMatchObject([{ key: 'a' }]);
+});
+
+test('locks shows that a holder is a turn', async () => {
+  const holders = "[{ kind: 'exclusive', turn: true }]";
+  const options = `{ strategy: { name: 'own', offers: ['list'], connect: async (context) => Object.assign(
+    await memory().connect(context), { operating: { list: async () => [{ key: 'a', waiting: 0, holders: ${holders} }] } }) } }`;
+  expect(cellsOf((await cli(['locks', ...config(options)])).stdout)).toMatchObject([{ KIND: 'turn', KEY: 'a' }]);
+});
+
 test('--strategy chooses among the strategies of --config, and connects to no other', async () => {
   await (await start({ namespace: 'shop' })).locks.acquire('a');
   const options = `{ namespace: 'shop', strategy: { name: 'other', offers: [], connect: () => process.exit(9) },

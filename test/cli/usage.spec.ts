@@ -5,7 +5,7 @@ import { fenceSchema } from 'nestjs-distributed/core';
 import { postgresSchema } from 'nestjs-distributed/postgres';
 import { freePort } from '../support/ports.js';
 import { scratchFolder } from '../support/program.js';
-import { cli, config, json } from './command.js';
+import { cli, Command, config, json } from './command.js';
 
 /** From Discord's documentation. */
 const DISCORD_ID = '175928847299117063';
@@ -92,6 +92,22 @@ test('id explains ids with no server', async () => {
   ]);
   const { stdout } = await cli(['id', `${(3 << 7) + 9}`, '--bits', '41/0/5/7']);
   expect(stdout).toMatch(/^worker +\.{41}00011\.{7} 3\nsequence +\.{46}0001001 9$/m);
+});
+
+test('id takes ids as they are pasted or piped, and explains the good ones beside a bad one', async () => {
+  async function idsOf(args: string[], input: string) {
+    const command = new Command(['id', '--json', ...args]);
+    command.process.stdin!.end(input);
+    const { status, stdout, stderr } = await command.result();
+    return [status, stdout && JSON.parse(stdout).map(({ id }: { id: string }) => id), stderr];
+  }
+  expect(await idsOf([], `["${DISCORD_ID}",\r\n "5",6]\n`)).toEqual([0, [DISCORD_ID, '5', '6'], '']);
+  expect(await idsOf(["'1',", '-', '12x', '175,928,847,299,117,063'], '2\n')).toEqual([
+    64,
+    ['1', '2', DISCORD_ID],
+    expect.stringMatching(/^nestjs-distributed: .*12x.*\n$/),
+  ]);
+  expect(await idsOf([], '\n')).toEqual([64, '', expect.stringContaining('Which ids?')]);
 });
 
 test('sql prints the schema and the fence table', async () => {

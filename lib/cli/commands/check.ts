@@ -1,9 +1,8 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
-import type { LockService } from '../../core/lock.service.js';
-import { encodeLayouts, LAYOUTS_SLOT } from '../../core/snowflake/layout-record.js';
+import { encodeLayouts, LAYOUTS_SLOT } from '../../core/snowflake/layout-watch.js';
 import { snowflakeSettings } from '../../core/snowflake/snowflake.options.js';
-import type { Backend, Capability, Finding, TickRecords } from '../../core/strategy.js';
+import type { Backend, Capability, Finding, Ticket } from '../../core/strategy.js';
 import { findingsOf } from '../../strategies/shared/findings.js';
 import { EXIT } from '../exit-status.js';
 import { messageOf, printJson, printTable } from '../output.js';
@@ -90,34 +89,48 @@ async function checkClock(backend: Backend): Promise<Finding[]> {
 const AT_ONCE = { wait: 0 };
 
 /** Each uses a key of its own, and leaves nothing that lasts. */
-const TRIALS: Record<'lock' | Exclude<Capability, 'ticks'>, (locks: LockService, key: string) => Promise<unknown>> = {
-  lock: (locks, key) => locks.withLock(key, () => locks.inspect(key), AT_ONCE),
-  shared: (locks, key) => locks.withLock(key, () => {}, { ...AT_ONCE, shared: true }),
-  limit: (locks, key) => locks.withLock(key, () => {}, { ...AT_ONCE, limit: 2 }),
-  holdAtLeast: (locks, key) => locks.withLock(key, () => {}, { ...AT_ONCE, holdAtLeast: 500 }),
-  once: (locks, key) => locks.once(key, () => 1, { ...AT_ONCE, keep: '10s' }).then(() => locks.forget(key)),
-  lease: async (locks, key) => locks.endLease(await locks.extendLease(await locks.lease(key, { ttl: '10s' }), '10s')),
-  list: (locks, key) => locks.withLock(key, () => locks.list({ prefix: key, limit: 1 }), AT_ONCE),
-  revoke: (locks, key) => locks.acquire(key, AT_ONCE).then(() => locks.revoke(key)),
+const TRIALS: Record<'lock' | Capability, (connection: Connection, key: string) => Promise<unknown>> = {
+  lock: ({ locks }, key) => locks.withLock(key, () => locks.inspect(key), AT_ONCE),
+  shared: ({ locks }, key) => locks.withLock(key, () => {}, { ...AT_ONCE, shared: true }),
+  limit: ({ locks }, key) => locks.withLock(key, () => {}, { ...AT_ONCE, limit: 2 }),
+  holdAtLeast: ({ locks }, key) => locks.withLock(key, () => {}, { ...AT_ONCE, holdAtLeast: 500 }),
+  once: ({ locks }, key) => locks.once(key, () => 1, { ...AT_ONCE, keep: '10s' }).then(() => locks.forget(key)),
+  lease: async ({ locks }, key) =>
+    locks.endLease(await locks.extendLease(await locks.lease(key, { ttl: '10s' }), '10s')),
+  list: ({ locks }, key) => locks.withLock(key, () => locks.list({ prefix: key, limit: 1 }), AT_ONCE),
+  revoke: ({ locks }, key) => locks.acquire(key, AT_ONCE).then(() => locks.revoke(key)),
+  // Records can't be deleted, so this makes none. It writes an existing one back as it is, or else only reads.
+  async ticks({ backend: { ticks } }, unusedKey) {
+    const [key = unusedKey] = (await ticks!.list()).keys();
+    await ticks!.update(key, (stored) => stored);
+  },
+  // A call with callsPerTurn would hide a refusal: it just goes on without turns.
+  async turns({ backend }, key) {
+    let ticket!: Ticket;
+    try {
+      await new Promise((held, failed) => {
+        const lost = (): void => failed(new Error('The lock was not granted.'));
+        const request = { key, kind: 'exclusive', limit: 1, ttl: 10_000, queue: false } as const;
+        ticket = backend.request(request, { held, busy: lost, lost, failed });
+      });
+      await backend.turns!.reserve(ticket, 1);
+    } finally {
+      await ticket.release();
+    }
+  },
 };
 
-/** Records can't be deleted, so this makes none. It writes an existing one back as it is, or else only reads. */
-async function tryTicks(ticks: TickRecords, unusedKey: string): Promise<void> {
-  const [key = unusedKey] = (await ticks.list()).keys();
-  await ticks.update(key, (stored) => stored);
-}
-
 /** Does once each thing that the strategy offers. */
-async function checkRights({ locks, backend }: Connection, target: Target, prefix: string): Promise<Finding[]> {
+async function checkRights(connection: Connection, target: Target, prefix: string): Promise<Finding[]> {
   const finding = findingsOf('rights');
+  const offered = ['lock', ...target.strategy.offers] as const;
   const trials = new Map<string, () => Promise<unknown>>(
-    (['lock', ...target.strategy.offers] as const).map((name) => [
-      name,
-      () => (name === 'ticks' ? tryTicks(backend.ticks!, prefix + name) : TRIALS[name](locks, prefix + name)),
-    ]),
+    offered.map((name) => [name, () => TRIALS[name](connection, prefix + name)]),
   );
   if (snowflakeSettings(target.snowflake).enabled) {
-    trials.set('worker slots', () => backend.updateSlot(LAYOUTS_SLOT, (stored) => stored ?? encodeLayouts([])));
+    trials.set('worker slots', () =>
+      connection.backend.updateSlot(LAYOUTS_SLOT, (stored) => stored ?? encodeLayouts([])),
+    );
   }
   const failures: Finding[] = [];
   // One at a time: a server that refuses one step may refuse all that travel with it.

@@ -1,10 +1,16 @@
+import { text } from 'node:stream/consumers';
+import { InvalidOptionsError } from '../../core/errors.js';
 import { invalid } from '../../core/option-checks.js';
-import { explain } from '../../core/snowflake/explain.js';
+import { explain } from '../../core/snowflake/layout.js';
 import { snowflakeSettings, type SnowflakeOptions } from '../../core/snowflake/snowflake.options.js';
 import { EXIT } from '../exit-status.js';
-import { print, printJson } from '../output.js';
+import { messageOf, note, print, printJson } from '../output.js';
 import { loadConfig, type CommonFlags } from '../target.js';
 
+/** One id with a comma after every three digits, and not a list of small ones. */
+const GROUPED_DIGITS = /(?<![\d,])\d{1,3}(,\d{3}){3,}(?!\d)/g;
+
+/** Explains each id that it can, and names the others on standard error. */
 export async function explainIds(
   written: readonly string[],
   flags: CommonFlags & { epoch?: string; bits?: string },
@@ -15,10 +21,31 @@ export async function explainIds(
     epoch: flags.epoch ?? epoch,
     bits: flags.bits === undefined ? bits : bitsOf(flags.bits),
   });
-  const ids = written.map((id) => layout.read(id.trim()));
+  const words = await wordsOf(written);
+  const ids = words.flatMap((word) => {
+    try {
+      return layout.read(word);
+    } catch (error) {
+      note(messageOf(error));
+      return [];
+    }
+  });
   if (flags.json) printJson(ids.map((id) => ({ id: `${id}`, ...layout.decompose(id) })));
-  else print(ids.map((id) => explain(layout, id)).join('\n\n'));
-  return EXIT.ok;
+  else if (ids.length > 0) print(ids.map((id) => explain(layout, id)).join('\n\n'));
+  return ids.length === words.length ? EXIT.ok : EXIT.usage;
+}
+
+/** Takes ids as they are pasted from JSON, CSV, SQL or a spreadsheet. */
+async function wordsOf(written: readonly string[]): Promise<string[]> {
+  const sources = written.length === 0 && !process.stdin.isTTY ? ['-'] : written;
+  const piped = sources.includes('-') ? await text(process.stdin) : '';
+  const words = sources
+    .map((source) => (source === '-' ? piped : source))
+    .join(' ')
+    .replace(GROUPED_DIGITS, (id) => id.replaceAll(',', ''))
+    .match(/[^\s,;"'`[\]()]+/g);
+  if (words) return words;
+  throw new InvalidOptionsError('Which ids? Give them as arguments, or on standard input.');
 }
 
 function bitsOf(written: string): Record<string, string | undefined> {

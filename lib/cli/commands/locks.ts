@@ -16,7 +16,7 @@ export async function showLocks(prefix: string | undefined, flags: CommonFlags &
   const rows = listed.flatMap(({ key, holders, waiting }) =>
     (holders.length > 0 ? holders : [undefined]).map((holder) => [
       waiting,
-      holder?.kind,
+      holder?.turn ? 'turn' : holder?.kind,
       holder ? nameOf(holder) : 'nobody',
       relativeTime(holder?.since),
       relativeTime(holder?.expiresAt),

@@ -1,6 +1,5 @@
 import type { Layout } from '../../core/snowflake/layout.js';
-import { decodeLayouts, LAYOUTS_SLOT, readLayout } from '../../core/snowflake/layout-record.js';
-import { clash, describeLayout } from '../../core/snowflake/layout-watch.js';
+import { clash, decodeLayouts, describeLayout, LAYOUTS_SLOT, readLayout } from '../../core/snowflake/layout-watch.js';
 import { decode, isFree } from '../../core/snowflake/slot-record.js';
 import { snowflakeSettings } from '../../core/snowflake/snowflake.options.js';
 import type { Backend } from '../../core/strategy.js';

@@ -9,6 +9,7 @@ import type {
   Ticket,
   TicketObserver,
   TickRecords,
+  Turns,
 } from '../../core/strategy.js';
 import { MemoryTicket, wakeAfter, type Queue } from './memory.ticket.js';
 
@@ -93,6 +94,8 @@ export class MemoryBackend implements Backend {
     list: async () => new Map(this.store.ticks),
   };
 
+  readonly turns: Turns = { reserve: async (holder: MemoryTicket, count) => holder.reserve(count) };
+
   readonly operating: Operating = {
     list: async (prefix, limit) =>
       [...this.store.queues.keys()]
@@ -101,7 +104,7 @@ export class MemoryBackend implements Backend {
         .sort((a, b) => b.waiting - a.waiting)
         .slice(0, limit),
     revoke: async (key, token) => {
-      const holders = this.#holdersOf(key).filter((each) => each.token === (token ?? each.token));
+      const holders = this.#holdersOf(key).filter((each) => token === undefined || each.hasToken(token));
       for (const holder of holders) holder.revoke();
       return holders.map((holder) => holder.token);
     },

@@ -6,7 +6,7 @@ export function memory(): Strategy {
   const stores = new Map<string | undefined, MemoryStore>();
   return {
     name: 'memory',
-    offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke', 'ticks'],
+    offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke', 'ticks', 'turns'],
     async connect({ namespace }) {
       if (!stores.has(namespace)) stores.set(namespace, new MemoryStore());
       return new MemoryBackend(stores.get(namespace)!);

@@ -23,6 +23,8 @@ export class MemoryTicket implements Ticket {
   token = 0;
   /** Whether the key's result was forgotten during this grant, which must then store none. */
   forgotten = false;
+  /** The last of the tokens that are set aside for its turn, if it is one. */
+  #lastReserved: number | undefined;
   #grantedAt = 0;
   /** Until when its application may believe that it holds. */
   #heldUntil = 0;
@@ -73,6 +75,16 @@ export class MemoryTicket implements Ticket {
     if (this.stands) this.#keptUntil = Math.max(this.#keptUntil, performance.now() + ms);
   }
 
+  reserve(count: number): number | undefined {
+    if (!this.stands) return undefined;
+    this.#lastReserved = lastToken += count;
+    return lastToken - count + 1;
+  }
+
+  hasToken(token: number): boolean {
+    return token >= this.token && token <= (this.#lastReserved ?? this.token);
+  }
+
   makeLease(secret: string, ms: number): boolean {
     if (this.#secret !== undefined) return this.#queue.holders.has(this);
     if (!this.stands) return false;
@@ -115,6 +127,7 @@ export class MemoryTicket implements Ticket {
       since: new Date(this.#grantedAt),
       expiresAt: new Date(Date.now() + this.#end - now),
       fencingToken: this.token,
+      ...(this.#lastReserved !== undefined && { turn: true }),
     };
   }
 

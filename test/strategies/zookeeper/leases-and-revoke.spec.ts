@@ -215,3 +215,26 @@ describe('revoke', () => {
     expect([reader.heard, (await nodes(key)).length]).toEqual([['held', 'held'], 2]);
   });
 });
+
+describe('a release', () => {
+  it('says that the grant was gone if someone deleted its node, and the holder had yet to hear of it', async () => {
+    const [{ backend, proxy }, key] = [await connectByProxy(server), newKey()];
+    const holder = await hold(backend, key);
+    proxy.hold('replies');
+    await admin.delete(`/locks/${key}/${(await nodes(key))[0]}`);
+    const released = holder.ticket.release();
+    proxy.heal();
+    expect([await released, holder.heard]).toEqual(['gone', ['held']]);
+  });
+
+  it('does not say so if its own delete was applied, and the reply was lost', async () => {
+    const [{ backend, proxy }, key] = [await connectByProxy(server), newKey()];
+    const holder = await hold(backend, key);
+    proxy.drop('replies');
+    const released = holder.ticket.release();
+    await until(async () => (await nodes(key)).length === 0);
+    proxy.reset();
+    proxy.heal();
+    expect(await released).toBeUndefined();
+  });
+});

@@ -70,15 +70,15 @@ export class LockQueue implements TicketQueue, DecidedQueue {
     else this.send();
   }
 
-  leave(ticket: ZooKeeperTicket): Promise<void> {
+  leave(ticket: ZooKeeperTicket): Promise<'gone' | void> {
     if (ticket.state === 'unsent') this.#forget(ticket);
-    if (ticket.state === 'gone') return Promise.resolve();
+    if (ticket.state === 'gone') return Promise.resolve(ticket.outcome);
     this.#unplace(ticket);
     const { outage } = this.session;
     if (outage) return Promise.reject(outage);
     if (ticket.departure) return ticket.departure.done;
     let settle!: Omit<NonNullable<ZooKeeperTicket['departure']>, 'done'>;
-    const done = new Promise<void>((resolve, reject) => (settle = { resolve, reject }));
+    const done = new Promise<'gone' | void>((resolve, reject) => (settle = { resolve, reject }));
     ticket.departure = { done, ...settle };
     this.#delete(ticket);
     return done;
@@ -160,6 +160,7 @@ export class LockQueue implements TicketQueue, DecidedQueue {
   }
 
   vanished(ticket: ZooKeeperTicket): void {
+    if (ticket.state === 'granted' && (ticket.deletedOn?.open ?? true)) ticket.outcome = 'gone';
     this.#forget(ticket);
     ticket.lose();
   }
@@ -286,10 +287,12 @@ export class LockQueue implements TicketQueue, DecidedQueue {
     const { session } = this.context;
     if (!ticket.node) return;
     const sent = now();
+    ticket.deletedOn ??= session.connection;
     session.connection?.delete(`${this.path}/${ticket.node.name}`, (code) => {
       if (code !== OK && code !== NO_NODE) return this.#failDeparture(ticket, session.refusal(code, this.path));
       session.renewals.wrote(sent);
-      this.#forget(ticket);
+      if (code === OK) this.#forget(ticket);
+      else this.vanished(ticket);
     });
   }
 
@@ -304,7 +307,7 @@ export class LockQueue implements TicketQueue, DecidedQueue {
     ticket.state = 'gone';
     this.context.gone(ticket);
     ticket.enter('gone');
-    ticket.departure?.resolve();
+    ticket.departure?.resolve(ticket.outcome);
     // Requests that give up during an outage mustn't pile up.
     if (this.#unsent.length > 2 * this.#tickets.size) this.#unsent = this.#unsent.filter(({ leaving }) => !leaving);
     if (this.#tickets.size > 0) return;

@@ -2,6 +2,7 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, Ticket, TicketObserver } from '../../../core/strategy.js';
 import { onGlobalClock } from '../../shared/real-time.js';
+import type { Connection } from '../client/connection.js';
 import type { Renewable } from '../client/lifetime.js';
 import type { Session } from '../client/session.js';
 import type { Grant, Holds } from '../holds.js';
@@ -21,7 +22,7 @@ export interface TicketQueue {
   readonly session: Session;
   holds(): Holds;
   keep(ticket: ZooKeeperTicket, makeHold: (grant: Grant) => Promise<boolean>): Promise<boolean>;
-  leave(ticket: ZooKeeperTicket): Promise<void>;
+  leave(ticket: ZooKeeperTicket): Promise<'gone' | void>;
 }
 
 /** One request, which is one ephemeral node once it is admitted. It lasts as long as its session. */
@@ -39,7 +40,13 @@ export class ZooKeeperTicket implements Ticket, Renewable {
   token = 0;
   since = -Infinity;
   /** Who waits for its node to be deleted. */
-  departure: { done: Promise<void>; resolve(): void; reject(error: BackendUnavailableError): void } | undefined;
+  departure:
+    | { done: Promise<'gone' | void>; resolve(outcome?: 'gone'): void; reject(error: BackendUnavailableError): void }
+    | undefined;
+  /** The first connection on which its node's delete was sent. If that one ends, the delete may have been applied. */
+  deletedOn: Connection | undefined;
+  /** Set if its granted node went missing, and no delete of ours can explain that. */
+  outcome: 'gone' | undefined;
   /** Holds that are being made. The node has to stay until they are there. */
   #keeping: Promise<unknown> | undefined;
 
@@ -78,7 +85,7 @@ export class ZooKeeperTicket implements Ticket, Renewable {
     return kept;
   }
 
-  release(): Promise<void> {
+  release(): Promise<'gone' | void> {
     this.#silence();
     const { queue } = this;
     if (!queue) return Promise.resolve(this.enter('gone'));
