@@ -1,5 +1,4 @@
 import { checkLockOptions, type CheckedOptions, type LockOptions, type LockSettings } from '../lock/lock.options.js';
-import type { Locker } from '../lock/locker.js';
 import { invalid, longDuration, optionsOf, type Duration } from '../option-checks.js';
 import { textHash } from '../text-hash.js';
 import { checkClasses, type ResultClass, type ResultClasses } from './result-classes.js';
@@ -49,13 +48,6 @@ export function checkOnceOptions(where: string, value: unknown = {}): CheckedOnc
     inTransaction: checkOnceTransaction(where, { transaction, dialect, table }),
     lock: checkLockOptions(where, rest),
   };
-}
-
-/** @internal */
-export function onceSettings(locker: Locker, { lock, keep }: CheckedOnceOptions, label?: string): OnceSettings {
-  const settings = locker.settings(lock);
-  settings.strategy.require('once');
-  return { ...settings, keep, label };
 }
 
 /** @internal */

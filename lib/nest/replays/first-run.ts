@@ -118,7 +118,8 @@ export class FirstRun {
         answered = true;
         clearTimeout(timer);
         response.off('close', gone);
-        resolve(written);
+        // Fastify reports the stream that it has dropped as a 500, which is no failure of the handler's.
+        resolve(request.socket?.destroyed && this.held.streamBroke ? undefined : written);
       });
     });
   }

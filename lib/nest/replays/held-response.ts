@@ -50,6 +50,11 @@ export class HeldResponse {
     });
   }
 
+  /** Whether the answer, once it has ended, is what was left when a stream that was piped in failed or was dropped. */
+  get streamBroke(): boolean {
+    return this.#ended !== undefined && this.#source?.readableEnded === false;
+  }
+
   /** Sends what was kept back, and lets all further writes through. */
   release(): void {
     if (!this.#letGo() || !this.#head) return;
@@ -117,7 +122,7 @@ export class HeldResponse {
     this.#ended = { callback: args.find((each) => typeof each === 'function') };
     const head = this.#fixHead();
     const length = Number(head.headers['content-length'] ?? this.#size);
-    const broken = this.#source?.errored || (this.#size > 0 && this.#size !== length);
+    const broken = this.streamBroke || (this.#size > 0 && this.#size !== length);
     this.#resolve(broken || this.#size > MAX_RESULT_BYTES ? head : { ...head, body: Buffer.concat(this.#chunks) });
     return this.response;
   }

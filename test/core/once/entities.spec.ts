@@ -17,7 +17,7 @@ class Customer extends BaseEntity {
 @Entity()
 class Invoice extends BaseEntity {
   @PrimaryGeneratedColumn() id!: number;
-  @ManyToOne(() => Customer, { lazy: true }) customer!: Promise<Customer>;
+  @ManyToOne(() => Customer, { lazy: true }) declare customer: Promise<Customer>;
   @OneToMany(() => Line, (line) => line.invoice, { cascade: true }) lines!: Line[];
 
   get total() {
