@@ -9,7 +9,8 @@ import { invalid } from '../option-checks.js';
 import { bindOnceTransaction, refuseInsideTransaction, runExactlyOnce } from '../transaction/exactly-once.js';
 import { runOnce } from './once.js';
 import { checkOnceOptions, hashFingerprint, type CheckedOnceOptions } from './once.options.js';
-import { Emitted, MAX_RESULT_BYTES } from './result-items.js';
+import type { ResultClasses } from './result-classes.js';
+import { Emitted } from './result-items.js';
 import { ResultCodec, type KeyParts } from './stored-result.js';
 
 /** What `locks.once` resolves to: the handler's result or, if that is an Observable, its last value. */
@@ -40,7 +41,7 @@ export function planOnce(
   return ({ key: given, parts, fingerprint, instance, handler }) => {
     const key = checkKey(given);
     const codec = new ResultCodec(key, fingerprint, options.classes, parts);
-    const work = async (lock: Lock): Promise<unknown> => finishWork(key, await handler(lock));
+    const work = async (lock: Lock): Promise<unknown> => finishWork(key, await handler(lock), options.classes);
     const { inTransaction } = bindOnceTransaction(options, instance);
     if (inTransaction) return runExactlyOnce(locker, key, settings, inTransaction, codec, work);
     if (inTransaction === undefined) refuseInsideTransaction(key);
@@ -66,7 +67,7 @@ export async function callOnce(
 }
 
 /** An Observable or a generator has yet to do its work, which must not count as done before then. */
-function finishWork(key: string, result: unknown): unknown {
+function finishWork(key: string, result: unknown, classes: ResultClasses): unknown {
   if (types.isGeneratorObject(result)) {
     throw new InvalidOptionsError(
       `The handler of ${quote(key)} returned a generator, which once does not run. Nothing was stored. Read the ` +
@@ -75,12 +76,7 @@ function finishWork(key: string, result: unknown): unknown {
   }
   if (typeof result !== 'object' || result === null || !isObservable(result)) return result;
   return new Promise<Emitted>((resolve, error) => {
-    const values: unknown[] = [];
-    result.subscribe({
-      // More values than this are too large to store in any case.
-      next: (value) => values.length < MAX_RESULT_BYTES / 2 && values.push(value),
-      error,
-      complete: () => resolve(new Emitted(values)),
-    });
+    const emitted = new Emitted();
+    result.subscribe({ next: (value) => emitted.add(value, classes), error, complete: () => resolve(emitted) });
   });
 }

@@ -32,7 +32,22 @@ const VIEWS = new Map<unknown, new (buffer: ArrayBuffer) => ArrayBufferView>(
 
 /** What a handler's Observable has emitted, which is stored in its place. */
 export class Emitted {
-  constructor(readonly values: unknown[]) {}
+  /** Once this is below zero, the values can't be stored, and further ones are dropped so that they take no memory. */
+  room = MAX_RESULT_BYTES;
+
+  constructor(readonly values: unknown[] = []) {}
+
+  add(value: unknown, classes: ResultClasses): void {
+    if (this.room < 0) return;
+    this.values.push(value);
+    const writer = new ItemWriter(classes);
+    try {
+      writer.write(value);
+      this.room -= MAX_RESULT_BYTES - writer.room + 1;
+    } catch {
+      this.room = -1; // The reason comes up again when the result is stored.
+    }
+  }
 }
 
 /** Stored text has an instance of a class that its reader did not list. */
@@ -58,7 +73,7 @@ class ItemWriter {
   readonly #found: Found[] = [];
   readonly #indexes = new Map<unknown, number>();
   #current: Found | undefined;
-  #room = MAX_RESULT_BYTES;
+  room = MAX_RESULT_BYTES;
 
   constructor(private readonly classes: ResultClasses) {}
 
@@ -70,6 +85,7 @@ class ItemWriter {
       this.#current = found;
       items.push(this.#itemOf(found.value));
     }
+    if (result instanceof Emitted && result.room < 0) this.#spend(Infinity);
     return items;
   }
 
@@ -171,12 +187,12 @@ class ItemWriter {
   }
 
   #spendText(text: string): string {
-    this.#spend(text.length > this.#room ? Infinity : Buffer.byteLength(JSON.stringify(text)));
+    this.#spend(text.length > this.room ? Infinity : Buffer.byteLength(JSON.stringify(text)));
     return text;
   }
 
   #spend(bytes: number): void {
-    if ((this.#room -= bytes) < 0) throw new RangeError('it takes more than 256 kB as JSON');
+    if ((this.room -= bytes) < 0) throw new RangeError('it takes more than 256 kB as JSON');
   }
 
   #refuse(what: string): never {
@@ -258,7 +274,7 @@ function emptyValueOf([type, content]: Item, classes: ResultClasses): unknown {
     case SET:
       return new Set();
     case 'Observable':
-      return new Emitted([]);
+      return new Emitted();
     case 'Buffer':
       return Buffer.from(String(content), 'base64');
     case 'Instance': {

@@ -35,6 +35,9 @@ const NO_ANSWER = {
 /** By response. An interceptor that retries the handler comes through again, and must not wait for its own request. */
 const firstRuns = new WeakMap<object, FirstRun>();
 
+/** Each route has a class of its own. */
+export const idempotentInterceptors = new WeakSet<object>();
+
 /** The interceptor of one route. It stands before the pipes, because a pipe may refuse what the first request has made. */
 export function idempotentInterceptor(route: IdempotentRoute): Type<NestInterceptor> {
   const plan: CallPlan = (locker) => {
@@ -64,6 +67,7 @@ export function idempotentInterceptor(route: IdempotentRoute): Type<NestIntercep
       });
     }
   }
+  idempotentInterceptors.add(IdempotentInterceptor);
   return IdempotentInterceptor;
 }
 

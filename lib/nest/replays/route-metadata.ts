@@ -13,6 +13,7 @@ interface Method {
 }
 
 const functionOf = ({ target, name }: Method): object => Reflect.get(target, name);
+export const interceptorsOf = (method: Method): object[] => Reflect.getMetadata(INTERCEPTORS, functionOf(method)) ?? [];
 
 export function isRoute(method: Method): boolean {
   return Reflect.hasMetadata(PATH, functionOf(method));
@@ -35,7 +36,7 @@ export function answersByHand(method: Method): boolean {
 
 /** Makes `interceptor` the innermost of a route, whatever the order of its decorators. */
 export function runLast(interceptor: object, method: Method): void {
-  const all: object[] = Reflect.getMetadata(INTERCEPTORS, functionOf(method)) ?? [];
+  const all = interceptorsOf(method);
   if (all.includes(interceptor))
     Reflect.defineMetadata(
       INTERCEPTORS,

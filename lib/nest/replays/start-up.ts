@@ -3,7 +3,8 @@ import { quote } from '../../core/lock/keys.js';
 import type { DecoratedMethod } from '../decorators/decorated-methods.js';
 import { shapeOf } from '../decorators/key-template.js';
 import type { Integration } from '../integrations/integration.js';
-import { isEventStream, isRoute, takesResponse } from './route-metadata.js';
+import { idempotentInterceptors } from './idempotent.interceptor.js';
+import { interceptorsOf, isEventStream, isRoute, takesResponse } from './route-metadata.js';
 
 /** Refuses the uses of `@Once` and `@Idempotent` that would give a caller the wrong answer, or none. */
 export function replays(): Integration {
@@ -33,12 +34,22 @@ export function replays(): Integration {
     check(providers) {
       for (const method of providers.flatMap(({ methods }) => methods)) {
         if (method.decorator === '@Once') checkOnce(method);
-        if (method.decorator === '@Idempotent' && (!isRoute(method) || isEventStream(method))) {
-          throw new InvalidOptionsError(
-            `${method.where} needs an HTTP route whose answer ends, such as a @Post(). For any other method, use @Once.`,
-          );
-        }
+        if (method.decorator === '@Idempotent') checkIdempotent(method);
       }
     },
   };
+}
+
+function checkIdempotent(method: DecoratedMethod): void {
+  if (!isRoute(method) || isEventStream(method)) {
+    throw new InvalidOptionsError(
+      `${method.where} needs an HTTP route whose answer ends, such as a @Post(). For any other method, use @Once.`,
+    );
+  }
+  if (!interceptorsOf(method).some((each) => idempotentInterceptors.has(each))) {
+    throw new InvalidOptionsError(
+      `${method.where} would do nothing: a decorator above it has replaced the method and dropped its metadata. ` +
+        'Put @Idempotent above that decorator.',
+    );
+  }
 }

@@ -8,10 +8,13 @@ import { ResultCodec } from '../../../lib/core/once/stored-result.js';
 import { keyAndPartsMaker } from '../../../lib/nest/decorators/key-template.js';
 import { buildRelease } from '../../chaos/builds.js';
 
-let released: ResultCodec;
+let released: Pick<ResultCodec, 'encode' | 'decode'>;
 beforeAll(async () => {
   const module = await import(resolve(buildRelease(), 'dist/esm/core/once/stored-result.js'));
-  released = new module.ResultCodec('key', 'hash');
+  released = {
+    encode: (value) => module.encodeResult('key', value, 'hash'),
+    decode: (stored) => module.decodeResult('key', stored, 'hash'),
+  };
 });
 
 const codecFor = (...args: string[]) =>

@@ -4,7 +4,7 @@ import { NestFactory } from '@nestjs/core';
 import { ClientProxyFactory, MessagePattern, Payload, Transport } from '@nestjs/microservices';
 import { LockService, memory, Once, WithLock } from 'nestjs-distributed';
 import { bindLocks, DistributedTestingModule, DistributedTestKit } from 'nestjs-distributed/testing';
-import { concat, defer, lastValueFrom, of, throwError, toArray } from 'rxjs';
+import { concat, defer, lastValueFrom, map, of, range, throwError, toArray } from 'rxjs';
 import { startApp } from '../../support/app.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { freePort } from '../../support/ports.js';
@@ -212,6 +212,15 @@ test('an Observable runs once under the lock, and its error is not stored', asyn
     expect(await lastValueFrom((await rates.fetch()).pipe(toArray()))).toEqual([2, 'rates']);
     expect(await locks.once('last', () => defer(() => of(0, ++runs)), { keep: '1h' })).toBe(3);
   }
+});
+
+test('an Observable that emits too much runs to its end, and its further values are not kept', async () => {
+  const { locks } = await startApp({ strategy: memory() });
+  const page = { text: 'x'.repeat(100_000) };
+  let pages = 0;
+  const source = range(1000).pipe(map(() => (pages++, page)));
+  const error: any = await locks.once('pages', () => source, { keep: '1h' }).catch((error) => error);
+  expect([error.message, error.result.values.length, pages]).toEqual([expect.stringContaining('256 kB'), 3, 1000]);
 });
 
 test('a generator, which has yet to do its work, does not count as done', async () => {

@@ -32,7 +32,7 @@ import { FileInterceptor } from '@nestjs/platform-express';
 import { FastifyAdapter } from '@nestjs/platform-fastify';
 import { Exclude } from 'class-transformer';
 import { IsInt } from 'class-validator';
-import { Idempotent, LockService, memory, type Strategy } from 'nestjs-distributed';
+import { Idempotent, LockService, memory, type Lock, type Strategy } from 'nestjs-distributed';
 import { defer, finalize, map, mergeMap, NEVER, race, retry, Subject, throwError } from 'rxjs';
 import { recordingLogger, rootModule, startApp } from '../../support/app.js';
 import { onCleanup } from '../../support/cleanup.js';
@@ -62,7 +62,7 @@ class DeclinedFilter {
 /** Each test says what the handlers do. */
 let work: (response?: any) => unknown;
 let runs = 0;
-let pipeRefuses = false;
+let inPipe: () => unknown;
 let interceptorsEnded = 0;
 const run = (response?: unknown) => (runs++, work(response));
 const timeIsUp = new Subject<void>();
@@ -92,7 +92,7 @@ class Routes {
   @Post('validated')
   @Idempotent(options)
   validated(
-    @Body(new ValidationPipe(), { transform: (order) => (pipeRefuses ? Promise.reject(new Declined()) : order) })
+    @Body(new ValidationPipe(), { transform: async (order) => (await inPipe(), order) })
     _order: Order,
   ) {
     return run();
@@ -159,9 +159,9 @@ function watchedMemory(): Strategy {
 
 let key: string;
 beforeEach(() => {
-  [key, runs, pipeRefuses, interceptorsEnded] = [randomUUID(), 0, false, 0];
+  [key, runs, interceptorsEnded] = [randomUUID(), 0, 0];
   work = () => new Payment();
-  beforeStore = () => {};
+  beforeStore = inPipe = () => {};
 });
 
 const code = ({ status, text }: Answer) => [status, JSON.parse(text).code];
@@ -327,11 +327,16 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
     expect((await post('validated', { body })).status).toBe(500);
     work = () => new Payment();
     const { text } = await post('validated', { body });
-    pipeRefuses = true;
+    inPipe = () => Promise.reject(new Declined());
     expect(await post('validated', { body })).toMatchObject({ status: 201, text, replayed: true });
     work = (response) => response.status(502).send();
     for (let round = 0; round < 2; round++) expect((await post('manual', { key: `${key}2` })).status).toBe(502);
     expect(runs).toBe(4);
+  });
+
+  test('a handler does not begin if the lock was lost during the pipes', async () => {
+    inPipe = () => revoked(locks.current()!);
+    expect([...code(await post('validated', { body: { amount: 5 } })), runs]).toEqual([503, 'LOCK_LOST', 0]);
   });
 
   test('the 409 for a busy lock inside the handler is not stored', async () => {
@@ -352,9 +357,10 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
     expect([(await post('manual')).text, sentEarly]).toEqual(['ab', 0]);
   });
 
+  const revoked = (lock: Lock) => (void locks.detach(() => locks.revoke(lock.keys[0]!)), once(lock.signal, 'abort'));
+
   test('an answer that could not be stored still reaches its caller, and that is logged', async () => {
-    beforeStore = () => void locks.list().then(([lock]) => locks.revoke(lock!.key));
-    work = async () => (await Promise.all([beforeStore(), once(locks.current()!.signal, 'abort')]), new Payment());
+    work = async () => (await revoked(locks.current()!), new Payment());
     expect((await post('pay')).status).toBe(201);
     expect(logger.lines.join()).toContain('did not store its answer');
   });
@@ -497,4 +503,16 @@ test('a method that is no route, or whose answer never ends, is refused at start
   await expect(startApp({ strategy: memory() }, { controllers: [Events] })).rejects.toThrow(
     'Events.events needs an HTTP route',
   );
+});
+
+test('a decorator that would silently switch it off is refused at start-up', async () => {
+  const Replace: MethodDecorator = (_, __, descriptor: PropertyDescriptor) => void (descriptor.value = () => {});
+  @Controller()
+  class Replaced {
+    @Post()
+    @Replace
+    @Idempotent(options)
+    pay() {}
+  }
+  await expect(startApp({ strategy: memory() }, { controllers: [Replaced] })).rejects.toThrow('Put @Idempotent above');
 });
