@@ -183,6 +183,9 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
 
   const post = (path: string, sent?: Sent) => send(`${url}/${path}`, { key, ...sent });
 
+  const revoked = (lock: Lock) =>
+    Promise.all([once(lock.signal, 'abort'), void locks.detach(() => locks.revoke(lock.keys[0]!))]);
+
   /** Sends a request twice, and returns the first answer. */
   async function expectReplay(path: string, sent?: Sent) {
     const [first, again] = [await post(path, sent), await post(path, sent)];
@@ -356,8 +359,6 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
       (sentEarly = await new Promise((resolve) => setImmediate(() => resolve(response.socket.bytesWritten))));
     expect([(await post('manual')).text, sentEarly]).toEqual(['ab', 0]);
   });
-
-  const revoked = (lock: Lock) => (void locks.detach(() => locks.revoke(lock.keys[0]!)), once(lock.signal, 'abort'));
 
   test('an answer that could not be stored still reaches its caller, and that is logged', async () => {
     work = async () => (await revoked(locks.current()!), new Payment());
