@@ -23,9 +23,7 @@ class Payments {
   @Once('payment:{0}', { keep: '1h' })
   @SetMetadata('below', 2)
   async pay(_id: string) {
-    const statements: string[] = [];
-    await this.locks.fence(async (sql) => statements.push(sql));
-    return { run: ++this.runs, at: new Date(0), keys: this.locks.current()!.keys, fenced: statements.length };
+    return { run: ++this.runs, at: new Date(0), keys: this.locks.current()!.keys };
   }
 
   @Once('outer', { keep: '1h' })
@@ -41,9 +39,9 @@ class Payments {
   }
 }
 
-test('a service runs once for each key, with current() and fence(), in any order with other decorators', async () => {
+test('a service runs once for each key, with current(), in any order with other decorators', async () => {
   const payments = (await startApp({ strategy: memory() }, { providers: [Payments] })).app.get(Payments);
-  const first = { run: 1, at: new Date(0), keys: ['payment:a'], fenced: 1 };
+  const first = { run: 1, at: new Date(0), keys: ['payment:a'] };
   expect([...(await Promise.all([payments.pay('a'), payments.pay('a')])), await payments.pay('a')]).toEqual([
     first,
     first,

@@ -347,7 +347,7 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
     work = () => locks.withLock('account', () => new Payment(), { wait: 0 });
     expect(code(await post('pay'))).toEqual([409, 'LOCK_TIMEOUT']);
     await lock.release();
-    runs = 0;
+    runs = logger.lines.length = 0;
     expect((await expectReplay('pay')).status).toBe(201);
   });
 
