@@ -1,3 +1,4 @@
+import { randomInt } from 'node:crypto';
 import { types } from 'node:util';
 import type { DistributedOptions } from '../core/distributed.options.js';
 import { InvalidLockKeyError } from '../core/errors.js';
@@ -6,36 +7,47 @@ import { checkKey, quote } from '../core/lock/keys.js';
 import { LockInterceptor } from '../nest/binding/lock.interceptor.js';
 import { checkLockOptions, DEFAULT_OPTIONS } from '../core/lock/lock.options.js';
 import { LockService } from '../core/lock.service.js';
-import { duration, invalid, optionsOf } from '../core/option-checks.js';
+import { duration, flag, invalid, optionsOf } from '../core/option-checks.js';
 import { Runtime } from '../core/runtime.js';
-import { predictableIds } from '../core/snowflake/ids.js';
-import { snowflakeSettings } from '../core/snowflake/snowflake.options.js';
-import type { SnowflakeService } from '../core/snowflake/snowflake.service.js';
+import { systemClock } from '../core/snowflake/clock.js';
+import { Generator, SPREAD } from '../core/snowflake/generator.js';
+import { predictableIds, type Ids } from '../core/snowflake/ids.js';
+import { shuttingDown } from '../core/snowflake/reservation.js';
+import { snowflakeSettings, type SnowflakeSettings } from '../core/snowflake/snowflake.options.js';
+import { SnowflakeService } from '../core/snowflake/snowflake.service.js';
 import type { Tick } from '../core/ticks/job.js';
 import { decoratedMethodsOf } from '../nest/decorators/decorated-methods.js';
 import { jobOf } from '../nest/decorators/once-per-tick.decorator.js';
 import { TestLocker } from './test-locker.js';
 
 /** As in `DistributedModule.forRoot`, except that `shutdownTimeout` is 0 by default. */
-export type DistributedTestOptions = Pick<DistributedOptions, 'lock' | 'snowflake' | 'shutdownTimeout'>;
+export interface DistributedTestOptions extends Pick<DistributedOptions, 'lock' | 'snowflake' | 'shutdownTimeout'> {
+  /** Issues ids from the clock, and not the same ones on every run. For tests whose database outlives them. */
+  realIds?: boolean;
+}
 
 /**
- * Real locks and predictable ids with no server, and faults on demand. Get it from a module that imports
+ * Real locks and ids with no server, and faults on demand. Get it from a module that imports
  * `DistributedTestingModule`, or make one for `bindLocks`. Its controls apply to every strategy, whatever its name.
  */
 export class DistributedTestKit {
   /** Real locks, which this kit's controls apply to. */
   readonly locks: LockService;
-  /** Issues the same ids on every run. */
+  /** Issues the same ids on every run, unless `realIds` is set. */
   readonly ids: SnowflakeService;
   /** @internal */
   readonly runtime: Runtime;
   readonly #locker: TestLocker;
 
   constructor(options: DistributedTestOptions = {}) {
-    const known = ['lock', 'snowflake', 'shutdownTimeout'] as const;
-    const { lock, snowflake, shutdownTimeout = 0 } = optionsOf("the testing kit's options", options, known);
-    const ids = predictableIds(snowflakeSettings(snowflake));
+    const known = ['lock', 'snowflake', 'shutdownTimeout', 'realIds'] as const;
+    const {
+      lock,
+      snowflake,
+      shutdownTimeout = 0,
+      realIds = false,
+    } = optionsOf("the testing kit's options", options, known);
+    const ids = (flag('realIds', realIds) ? idsFromClock : predictableIds)(snowflakeSettings(snowflake));
     this.#locker = new TestLocker(checkLockOptions("the testing kit's lock options", lock, DEFAULT_OPTIONS));
     this.runtime = new Runtime(this.#locker, ids, duration('shutdownTimeout', shutdownTimeout, 0));
     this.locks = new LockService(this.#locker);
@@ -90,6 +102,21 @@ export class DistributedTestKit {
   close(): Promise<void> {
     return this.runtime.close();
   }
+}
+
+/** With no server to reserve a worker slot on, a random one keeps apart the test files that run side by side. */
+function idsFromClock({ layout, pool }: SnowflakeSettings): Ids {
+  const slot = pool.first + randomInt(Math.min(pool.count, 2 ** 32));
+  const source = { runningLow() {}, refusal: shuttingDown };
+  const options = { onClockRollback: 'continue', firstSequence: randomInt(SPREAD) } as const;
+  const generator = new Generator(layout, systemClock, source, options);
+  // An earlier kit may have used this very millisecond.
+  generator.assign({ slot, floor: Date.now(), mark: Infinity });
+  return {
+    service: new SnowflakeService(layout, generator),
+    status: () => ({ healthy: generator.room > 0, ...layout.splitSlot(slot) }),
+    stop: async () => generator.revoke(),
+  };
 }
 
 /** Makes the decorated methods of an object made with `new` work, on `kit` or on a kit of its own. Returns the object. */

@@ -1,8 +1,8 @@
 import { mkdirSync, mkdtempSync, rmSync, writeFileSync } from 'node:fs';
 import { createRequire } from 'node:module';
 import { resolve } from 'node:path';
+import { blocksOf } from '../support/markdown.js';
 import { guideCases } from './follow.js';
-import { firstBlock } from './readme.js';
 
 const require = createRequire(import.meta.url);
 const compilerOptions = { ...require('../../tsconfig.json').compilerOptions, module: 'esnext' };
@@ -22,5 +22,5 @@ async function build(files: Record<string, string>) {
 
 guideCases(build);
 
-// This guide's example is a file of tests, which join those above.
-await import(await build({ 'main.ts': firstBlock('docs/guides/testing.md', 'ts')! }));
+// This guide's examples are files of tests, which join those above.
+for (const { code } of blocksOf('docs/guides/testing.md')) await import(await build({ 'main.ts': code }));
