@@ -389,3 +389,17 @@ test('the record is as the manual shows it', async () => {
   expect(JSON.parse(server.records.get('job')!)).toEqual({ ...shown, token: expect.any(Number) });
   expect(JSON.parse(encodeTickRecord(decodeTickRecord(JSON.stringify({ ...shown, later: 1 }))!))).toEqual(shown);
 });
+
+test("a run's transaction doesn't commit once the job's lock is lost, so the repeat is the only one that takes effect", async () => {
+  const committed: number[] = [];
+  const database = (tick: number) => (run: (tx: object) => Promise<unknown>) =>
+    run({}).then(() => committed.push(tick));
+  const { locks } = await start({ work: (tick): unknown => locks.transaction(database(tick), () => pause(2000)) });
+  await goTo(1.01);
+  void locks.revoke('job');
+  await goTo(2.5);
+  expect([begun, committed]).toEqual([
+    [1, 1, 2],
+    [1, 2],
+  ]);
+});

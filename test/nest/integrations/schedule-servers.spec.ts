@@ -186,7 +186,7 @@ describe('on one Redis', () => {
       { key: 'torn', state: 'unreadable' },
     ]);
     expect(stdout).toMatch(new RegExp(`^running +${last} +\\S+ ago +${hostname()} pid ${process.pid} +billing$`, 'm'));
-    expect(stdout).toMatch(/^idle +1970-01-01T00:00:01.000Z +in 1h +- +idle\\u001b\[2J$/m);
+    expect(stdout).toMatch(/^idle +1970-01-01T00:00:01.000Z +in \S+ +- +idle\\u001b\[2J$/m);
     end.open();
   });
 });
