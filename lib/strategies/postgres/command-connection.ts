@@ -29,6 +29,8 @@ export class CommandConnection {
   #connection!: Connection;
   #number = -1;
   #openedAt = 0;
+  /** All transactions with a lower id are on the server's disk, so reading a result of theirs needs no flush. */
+  #flushedBelow: number | undefined;
 
   constructor(
     private readonly driver: Driver,
@@ -36,7 +38,7 @@ export class CommandConnection {
     private readonly settings: Settings,
     private readonly owner: CommandOwner,
   ) {
-    this.#call = `CALL ${functionPrefix(settings.schema)}steps($1, $2, $3, $4, $5, $6, NULL)`;
+    this.#call = `CALL ${functionPrefix(settings.schema)}steps($1, $2, $3, $4, $5, $6, $7, NULL)`;
     this.#use(connection);
   }
 
@@ -65,7 +67,15 @@ export class CommandConnection {
     const longSilent = (): boolean => now() >= sentAt + SILENCE_TIMEOUT;
     // Keys and results are a parameter, which the server doesn't log with an error. Tracers that record parameters call this.
     const work = Object.assign(Buffer.from(JSON.stringify(batches)), { toString: () => '(hidden)' });
-    const values = [this.owner.process, this.#number, this.owner.listenerId, process.pid, this.#host, work];
+    const values = [
+      this.owner.process,
+      this.#number,
+      this.owner.listenerId,
+      process.pid,
+      this.#host,
+      this.#flushedBelow,
+      work,
+    ];
     try {
       const reply = await connection.query(this.#call, mayBypass ? POOLER_TIMEOUT : silenceTimeout(failures), values, {
         // Once the silence is long, every other attempt goes to the pooler: the direct way may be the one that is broken.
@@ -76,9 +86,10 @@ export class CommandConnection {
         ready: (spare) => this.#use(spare),
         failed: (failure) => void (longSilent() && stalled(failure)),
       });
-      const [flushed, replies] = JSON.parse(`${reply}`) as [boolean, BatchReply[]];
+      const [flushedBelow, replies] = JSON.parse(`${reply}`) as [number | null, BatchReply[]];
+      this.#flushedBelow = flushedBelow ?? this.#flushedBelow;
       this.#throwIfStopped(replies.at(-1)!);
-      return { flushed, replies };
+      return { flushed: flushedBelow !== null, replies };
     } catch (error) {
       // The role in `listen` may lack rights that the one in `url` has.
       if (connection.endpoint === direct && `${(error as ConnectionFailure).code}`.startsWith('42')) connection.close();
@@ -97,6 +108,7 @@ export class CommandConnection {
   #use(connection: Connection): void {
     this.#connection = connection;
     this.#number++;
+    this.#flushedBelow = undefined;
     this.#openedAt = now();
     connection.onEnd = () => this.onEnd?.();
   }

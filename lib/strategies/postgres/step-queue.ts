@@ -144,7 +144,7 @@ export class StepQueue {
     if (this.#closed) return;
     let batches = this.#take();
     // After a failure it goes on with nothing to send, so that it knows when the server is back.
-    if (this.#failures === 0 && batches.every(({ steps }) => steps.length === 0)) {
+    if (this.#failures === 0 && batches.length === 0) {
       this.#busy = false;
       if (this.#allLanes.some((lane) => lane.size > 0)) this.#timer = setTimeout(this.#wake, PAUSE_CHECK);
       return;
@@ -172,10 +172,8 @@ export class StepQueue {
   };
 
   #take(): Batch[] {
-    // There is always a batch of locks: it shows that this process is alive, and that the server takes writes.
-    const first: Batch = { steps: [] };
-    const batches: Record<Kind, Batch[]> = { stores: [], locks: [first], lookUps: [], reads: [] };
-    const filling = new Map<Kind | FailingKey, Batch>([['locks', first]]);
+    const batches: Record<Kind, Batch[]> = { stores: [], locks: [], lookUps: [], reads: [] };
+    const filling = new Map<Kind | FailingKey, Batch>();
     const isDue = this.#failingKeys.nextRoundTrip();
     const batchFor = (action: Action): Batch | undefined => {
       const [kind, key] = [kindOf(action), this.#failingKeys.find(action)];
@@ -211,6 +209,8 @@ export class StepQueue {
   }
 
   async #exchange(batches: Batch[]): Promise<void> {
+    // An empty batch shows that the server takes writes. Polls and sweeps show it that this process is alive.
+    if (batches.length === 0) batches.push({ steps: [] });
     const resultsTimeout = this.#resultsLockedAt === undefined ? LOCK_TIMEOUT : 1;
     const actions = batches.map(({ steps }) => steps.map(({ step }) => markAsSent(step)));
     const encoded = batches.map(({ key }, index) =>

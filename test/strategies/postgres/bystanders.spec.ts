@@ -61,6 +61,7 @@ describe('slow commits', () => {
     const polling = await backend(pooler.port);
     await untilListening(4, a, rival, listening, reader);
     const holder = await a.hold('common');
+    await reader.store('earlier', 'old result', 60_000);
     const waiters = [listening, polling].map(({ ask }) => ask('common', { kind: 'shared' }));
     await Promise.all(waiters.map(({ hears }) => hears('busy')));
 
@@ -69,10 +70,15 @@ describe('slow commits', () => {
     await until(async () => (await hanging()).length > 0);
     await rival.ask('common', { queue: false }).hears('busy');
     const found: string[] = [];
-    reader.backend.results!.request(
-      { key: 'common', kind: 'exclusive', limit: 1, ttl: 1000, queue: false },
-      { found: (result) => found.push(result), held() {}, busy() {}, lost() {}, failed() {} },
-    );
+    const lookUp = (key: string) =>
+      reader.backend.results!.request(
+        { key, kind: 'exclusive', limit: 1, ttl: 1000, queue: false },
+        { found: (result) => found.push(result), held() {}, busy() {}, lost() {}, failed() {} },
+      );
+    // A result that is on disk is replayed without a commit.
+    lookUp('earlier');
+    await until(() => found.pop());
+    lookUp('common');
     // Each of them has polled or asked by now, and waits for a commit of its own.
     await until(async () => (await hanging()).length === 4);
     expect([waiters.map(({ heard }) => heard), found]).toEqual([[['busy'], ['busy']], []]);

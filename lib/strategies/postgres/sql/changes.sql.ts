@@ -106,13 +106,16 @@ BEGIN
 END $$;
 
 -- Gives each step's result in hex digits, or null, or 'later' once the answer is large enough. The steps that ask for the
--- result or the lock, and have found no result, are returned as asks.
-CREATE OR REPLACE FUNCTION ${f}look_up(caller bigint, steps jsonb, moment timestamptz, OUT results text[], OUT asks jsonb)
-LANGUAGE plpgsql AS $$
+-- result or the lock, and have found no result, are returned as asks. A result may not be on disk yet, unless its transaction
+-- is older than flushed_below.
+CREATE OR REPLACE FUNCTION ${f}look_up(
+  caller bigint, steps jsonb, moment timestamptz, flushed_below xid, OUT results text[], OUT asks jsonb, OUT unflushed boolean
+) LANGUAGE plpgsql AS $$
 DECLARE
   step record;
   the_key bytea;
   result_found text;
+  recent boolean;
   room bigint := ${MAX_RESULT_BYTES};
   unanswered jsonb[] := '{}';
 BEGIN
@@ -120,8 +123,9 @@ BEGIN
     FROM jsonb_array_elements(steps) whole
   LOOP
     the_key := decode(step.whole ->> 'key', 'hex');
-    SELECT CASE WHEN room > 0 THEN encode(result, 'hex') ELSE 'later' END INTO result_found
-      FROM ${s}.once_results WHERE key = the_key AND expires_at > moment;
+    SELECT CASE WHEN room > 0 THEN encode(result, 'hex') ELSE 'later' END, (age(flushed_below) BETWEEN 0 AND age(xmin) - 1) IS NOT TRUE
+      INTO result_found, recent FROM ${s}.once_results WHERE key = the_key AND expires_at > moment;
+    IF recent THEN unflushed := true; END IF;
     room := room - coalesce(octet_length(result_found) / 2, 0);
     results := array_append(results, result_found);
     IF step.action = 'read result' THEN

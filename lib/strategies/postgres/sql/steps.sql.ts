@@ -19,7 +19,7 @@ export const stepsProcedure = (s: string, f: string): string => `
 -- Runs one batch, at READ COMMITTED, so that each statement sees what the last holder of the advisory lock wrote. A failure is
 -- returned and not raised: the other batches go on, and no row's contents reach the server's log.
 CREATE OR REPLACE FUNCTION ${f}batch(
-  ${CALLER}, batch jsonb,
+  ${CALLER}, flushed_below xid, batch jsonb,
   OUT reply json, OUT grants bigint[], OUT moment timestamptz, OUT needs_flush boolean, OUT stage text
 ) LANGUAGE plpgsql ${LOCK_TIMEOUT} ${BY_INDEX} AS $$
 DECLARE
@@ -27,10 +27,11 @@ DECLARE
   known record;
   asks jsonb := batch -> 'asks';
   answers text[];
+  unflushed boolean;
 BEGIN
   -- The process comes first, and then the keys in one order, so no two batches wait for each other.
   stage := 'process';
-  PERFORM pg_advisory_xact_lock(caller);
+  ignored := pg_advisory_xact_lock(caller);
 
   stage := 'tables';
   IF current_setting('transaction_read_only')::boolean THEN
@@ -68,11 +69,13 @@ BEGIN
       SELECT grants || handed, outcomes INTO grants, answers FROM ${f}change(caller, batch -> 'changes', moment);
     END IF;
     IF ${has('releases')} THEN grants := grants || ${f}release(caller, batch -> 'releases', moment); END IF;
-    IF ${has('lookUps')} THEN SELECT * INTO answers, asks FROM ${f}look_up(caller, batch -> 'lookUps', moment); END IF;
+    IF ${has('lookUps')} THEN
+      SELECT * INTO answers, asks, unflushed FROM ${f}look_up(caller, batch -> 'lookUps', moment, flushed_below);
+    END IF;
     IF asks <> '[]' THEN grants := grants || ${f}ask(caller, asks, moment); END IF;
     reply := to_json(answers);
     -- A crash may undo a release or a place in a queue. A process that listens notices the crash, and repeats its releases.
-    needs_flush := grants IS NOT NULL OR ${has('changes')} OR array_remove(answers, NULL) <> '{}'
+    needs_flush := grants IS NOT NULL OR ${has('changes')} OR unflushed
       OR (its_listener IS NULL AND ${has('releases')});
   END IF;
   reply := json_build_object('now', ${f}millis(moment), 'answers', reply, 'grants', grants);
@@ -83,16 +86,22 @@ EXCEPTION WHEN OTHERS THEN
 END $$;
 
 -- Writes to the log, so that this transaction's commit takes all earlier ones to the disk and to a synchronous standby. While
--- that commit hangs, the process's advisory lock keeps its next connection from hanging too.
+-- that commit hangs, the process's advisory lock keeps its next connection from hanging too. It returns the id
+-- below which all transactions have ended.
 CREATE OR REPLACE FUNCTION ${f}flush(caller bigint) RETURNS bigint LANGUAGE plpgsql ${LOCK_TIMEOUT} AS $$
+DECLARE
+  ignored text := set_config('synchronous_commit', 'on', true);
 BEGIN
-  PERFORM pg_advisory_xact_lock(caller), set_config('synchronous_commit', 'on', true);
-  RETURN setval('${s}.lock_flushes', 1);
+  ignored := pg_advisory_xact_lock(caller);
+  ignored := setval('${s}.lock_flushes', 1);
+  RETURN txid_snapshot_xmin(txid_current_snapshot()) % 4294967296;
 END $$;
 
 -- Each batch commits without waiting for the disk, so a key's advisory lock is never held through a slow commit. One flush
--- follows for all of them, and only then is anybody told of a grant. It replies [whether it flushed, each batch's reply].
-CREATE OR REPLACE PROCEDURE ${f}steps(${CALLER}, work text, INOUT reply text) LANGUAGE plpgsql AS $$
+-- follows for all of them, and only then is anybody told of a grant. It replies [what flush returned or null, each batch's reply].
+CREATE OR REPLACE PROCEDURE ${f}steps(
+  ${CALLER}, flushed_below xid, work text, INOUT reply text
+) LANGUAGE plpgsql AS $$
 DECLARE
   batches jsonb := work;
   done record;
@@ -100,14 +109,14 @@ DECLARE
   grants bigint[];
   earliest timestamptz;
   needs_flush boolean := false;
-  ignored bigint;
+  flushed bigint;
 BEGIN
   IF current_setting('transaction_isolation') <> 'read committed' THEN
     COMMIT;
     SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
   END IF;
   FOR n IN 0 .. jsonb_array_length(batches) - 1 LOOP
-    done := ${f}batch(caller, its_connection, its_listener, its_pid, its_host, batches -> n);
+    done := ${f}batch(caller, its_connection, its_listener, its_pid, its_host, flushed_below, batches -> n);
     COMMIT AND CHAIN;
     replies := array_append(replies, done.reply);
     EXIT WHEN done.stage IN ('process', 'tables');
@@ -117,20 +126,25 @@ BEGIN
   END LOOP;
 
   IF needs_flush THEN
-    ignored := ${f}flush(caller);
+    flushed := ${f}flush(caller);
     COMMIT AND CHAIN;
     -- A statement_timeout ends the wait for a standby with no more than a warning.
-    IF clock_timestamp() > statement_timestamp() + nullif(current_setting('statement_timeout')::interval, '0') * 0.9 THEN
-      RAISE query_canceled USING MESSAGE = 'the commit took longer than statement_timeout allows';
+    IF current_setting('statement_timeout') <> '0' THEN
+      IF clock_timestamp() > statement_timestamp() + current_setting('statement_timeout')::interval * 0.9 THEN
+        RAISE query_canceled USING MESSAGE = 'the commit took longer than statement_timeout allows';
+      END IF;
     END IF;
-    -- This has a transaction of its own, since all the server's transactions that notify commit one after another.
+  END IF;
+
+  -- This has a transaction of its own, since all the server's transactions that notify commit one after another.
+  IF 0 <> ANY (grants[:][3:3]) THEN
     PERFORM set_config('synchronous_commit', 'off', true), pg_notify('${CHANNEL}' || grants[n][3], CASE grants[n][2]
         WHEN -1 THEN 'revoked ' || grants[n][1]
         ELSE concat_ws(' ', 'granted', grants[n][1], grants[n][2], floor(${f}millis(earliest))::bigint)
       END)
       FROM generate_subscripts(grants, 1) n WHERE grants[n][3] <> 0;
-    IF FOUND THEN COMMIT; END IF;
+    COMMIT;
   END IF;
-  reply := json_build_array(needs_flush, replies);
+  reply := json_build_array(flushed, replies);
 END $$;
 `;
