@@ -8,7 +8,7 @@ export interface Alarm {
   ring(now: number): void;
 }
 
-/** A usual call sets no alarm nearer than this, so it arms the timer once. No longer pause goes unnoticed. */
+/** A usual call sets no alarm nearer than this, so it doesn't move the timer. No longer pause goes unnoticed. */
 const LONGEST_SLEEP = 250;
 /** A timer that is this late shows that the event loop was blocked. */
 const LATE = 20;
@@ -34,6 +34,7 @@ export class Alarms {
     alarm.dueAt = dueAt;
     this.#settle(alarm, alarm.heapIndex < 0 ? this.#heap.length : alarm.heapIndex);
     if (dueAt < this.#armedFor || this.#armedWith !== setTimeout) this.#arm(this.#heap[0]!.dueAt);
+    else if (this.#heap.length === 1) this.#timer?.ref();
   }
 
   /** Calls `ring` after `ms`, unless the alarm that this returns is cleared. */
@@ -61,7 +62,8 @@ export class Alarms {
     alarm.heapIndex = -1;
     const last = this.#heap.pop()!;
     if (last !== alarm) this.#settle(last, heapIndex);
-    else if (heapIndex === 0) this.#arm(Infinity);
+    // The next call will need the timer again, so it stays, but no longer keeps the process alive.
+    else if (heapIndex === 0) this.#timer?.unref();
   }
 
   /** Takes alarms again, after `stop`. */
@@ -77,8 +79,7 @@ export class Alarms {
   }
 
   #arm(dueAt: number): void {
-    // Node keeps its list of timers of this length if the last one is unreferenced, instead of building it for each call.
-    clearTimeout(this.#timer?.unref());
+    clearTimeout(this.#timer);
     this.#timer = undefined;
     this.#armedFor = dueAt;
     if (dueAt === Infinity) return;

@@ -20,6 +20,10 @@ const PERIOD = 500;
 class Unanswered {
   recent = 0;
   older = 0;
+
+  freeOf(limit: number): number {
+    return limit - this.recent - this.older;
+  }
 }
 
 /** Keys take turns, so that a crowd on one key doesn't hold up the others. Each key's jobs keep their order. */
@@ -82,17 +86,18 @@ export class Scheduler implements Alarm {
 
   /** How many such requests may be sent now, without overtaking any. */
   room(priority: Priority): number {
+    if (this.#waiting === 0) return this.#unansweredOf(priority).freeOf(this.limit);
     const lane = this.#lanes[priority];
-    return this.#waiting > 0 && !lane.empty ? 0 : this.#freeFor(lane);
+    return lane.empty ? this.#freeFor(lane) : 0;
   }
 
   take(priority: Priority): number {
-    this.#lanes[priority].unanswered.recent++;
+    this.#unansweredOf(priority).recent++;
     return this.#period;
   }
 
   giveBack(priority: Priority, permit: number): void {
-    const { unanswered } = this.#lanes[priority];
+    const unanswered = this.#unansweredOf(priority);
     if (permit === this.#period) unanswered.recent--;
     else if (permit === this.#period - 1) unanswered.older--;
     if (this.#drainIsDue || this.#waiting === 0) return;
@@ -122,13 +127,16 @@ export class Scheduler implements Alarm {
     this.#waiting = 0;
   }
 
+  /** Every call comes here several times, and comparing is quicker than looking the lane up. */
+  #unansweredOf(priority: Priority): Unanswered {
+    return this.#counts[priority === 'new' || priority === 'under way' ? 2 : priority === 'holder' ? 0 : 1];
+  }
+
   #freeFor(lane: Lane): number {
     const lanes = this.#lanes;
-    if (this.#waiting > 0) {
-      if (lane === lanes.withdrawal && !lanes.release.empty) return 0;
-      if (lane === lanes.new && !(lanes.holder.empty && lanes.release.empty && lanes['under way'].empty)) return 0;
-    }
-    return this.limit - lane.unanswered.recent - lane.unanswered.older;
+    if (lane === lanes.withdrawal && !lanes.release.empty) return 0;
+    if (lane === lanes.new && !(lanes.holder.empty && lanes.release.empty && lanes['under way'].empty)) return 0;
+    return lane.unanswered.freeOf(this.limit);
   }
 
   #drain(): void {
