@@ -88,10 +88,11 @@ export class Runtime {
     const { namespace, lock, snowflake, connectTimeout } = settings;
     const strategies = [...this.locker.strategies.values()];
     for (const strategy of strategies) strategy.backend = new PendingBackend();
-    const contextOf = ({ name }: ConnectedStrategy) => ({
+    const contextOf = ({ name, onDataLoss }: ConnectedStrategy) => ({
       namespace,
       ttl: lock.ttl ?? DEFAULT_TTL,
       logger,
+      renewWorkerSlot: async () => void (await Promise.all(Array.from(onDataLoss, (restore) => restore()))),
       ...(name === 'default' && snowflake.enabled && { idLease: snowflake.lease }),
     });
     const reserveIds = async (strategy: ConnectedStrategy): Promise<void> =>

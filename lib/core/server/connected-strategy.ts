@@ -20,6 +20,8 @@ export class ConnectedStrategy {
   readonly timeouts: TimeoutLog;
   /** By key, the latest release that no caller waits for. */
   readonly releasesUnderWay = new Map<string, Promise<void>>();
+  /** Each writes a record again when the server has lost its data, and never rejects. */
+  readonly onDataLoss = new Set<() => Promise<void> | void>();
   /** Whether the server's last word was a failure. */
   failing = false;
   /** Fails each request of `ask` that has yet to settle. */
