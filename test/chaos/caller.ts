@@ -60,11 +60,12 @@ export class Caller {
     return (await this.#settle(open, lane, work, 'skipped')) === 'ok' ? open.entered : undefined;
   }
 
-  /** Asks for a result that names the call which computed it. */
+  /** Asks for a result that names the call which computed it. Now and then the handler throws. */
   async once(key: string, random: Random) {
     const open = this.#ask({ lane: 'once', keys: [key], keepResult: KEEP_RESULT });
     const compute = async (lock: Lock) => {
       await this.#hold(open, { keys: [key], options: {} }, lock, random);
+      if (random.chance(0.15)) throw CANCELLED;
       return `${this.here.name}#${open.call}`;
     };
     const options = {

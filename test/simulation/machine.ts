@@ -20,6 +20,8 @@ export interface Setting {
   readonly lanes: readonly Lane[];
   readonly sideLanes: readonly SideLane[];
   readonly leaders: boolean;
+  /** Without shared locks, the callers of `once` queue for the key. */
+  readonly offersShared: boolean;
   readonly suspends: boolean;
   readonly latency: number;
   readonly maxUnanswered: number | undefined;
@@ -124,7 +126,16 @@ export class Machine {
     const unavailable = () => new core.BackendUnavailableError('The model server is out of reach.');
     return {
       name: 'model',
-      offers: ['shared', 'limit', 'holdAtLeast', 'revoke', 'once', 'lease', 'list', 'ticks'],
+      offers: [
+        ...(setting.offersShared ? (['shared'] as const) : []),
+        'limit',
+        'holdAtLeast',
+        'revoke',
+        'once',
+        'lease',
+        'list',
+        'ticks',
+      ],
       async connect() {
         const backend = new ModelBackend({ process, network, server, unavailable }, setting.maxUnanswered);
         await backend.ping();

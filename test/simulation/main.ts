@@ -8,7 +8,7 @@ import { timeline } from '../chaos/timeline.js';
 import { loadCore, type Core } from './core.js';
 import { play, shorten } from './episode.js';
 import { describePlan, FAULTS_PER_EPISODE, plan, type Plan } from './plan.js';
-import { PLANTED_BUGS } from './planted-bugs.js';
+import { canShow, PLANTED_BUGS } from './planted-bugs.js';
 
 const USAGE =
   'npm run simulate -- [--seed <text>] [--faults <number>] [--episode <number>] [--plant <number>] [--broken]';
@@ -27,8 +27,8 @@ const { seed, faults, episode, broken, planted } = argumentsOrExit(USAGE, () => 
   return { seed: values.seed.trim(), faults, episode, broken: values.broken, planted };
 });
 
-function* plans() {
-  for (let number = 1, left = faults; left > 0; number++, left -= FAULTS_PER_EPISODE)
+function* plans(total = faults) {
+  for (let number = 1, left = total; left > 0; number++, left -= FAULTS_PER_EPISODE)
     if (number === (episode || number))
       yield { number, ...plan(`${seed}/${number}`, Math.min(left, FAULTS_PER_EPISODE)) };
 }
@@ -93,7 +93,9 @@ async function tryPlantedBugs() {
     if (planted && planted !== index + 1) continue;
     const core = await loadCore(bug);
     let [injected, caught] = [0, false];
-    for (const each of plans()) {
+    for (const each of plans(Infinity)) {
+      if (injected >= faults) break;
+      if (!canShow(bug, each)) continue;
       injected += each.steps.length;
       if ((caught = (await play(core, each)).violations.some(({ rule }) => rule === bug.rule))) break;
     }

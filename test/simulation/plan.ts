@@ -58,6 +58,7 @@ export function plan(seed: string, faults: number): Plan {
     lanes,
     sideLanes: some(SIDE_LANES, 1 - lanes.length, 2 - lanes.length),
     leaders: random.chance(0.2),
+    offersShared: lanes.includes('shared') || random.chance(0.7),
     suspends,
     latency: random.pick([1, 3, 10]),
     maxUnanswered: random.pick([undefined, 2, 64]),

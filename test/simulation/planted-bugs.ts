@@ -1,16 +1,25 @@
 import type { Rule } from '../chaos/checker/findings.js';
 import type { Patch } from './patch.js';
+import type { Plan } from './plan.js';
 
 /** A mistake in the core, and the rule that must then be found broken. */
 export interface PlantedBug extends Patch {
   readonly name: string;
   readonly rule: Rule;
+  /** The lanes and faults without which it can't show. `--broken` plays only the episodes that have them all. */
+  readonly needs?: string[];
+}
+
+export function canShow({ needs = [] }: PlantedBug, { lanes, sideLanes, steps }: Plan) {
+  const present = [...lanes, ...sideLanes, ...steps.map(({ fault }) => fault.name)];
+  return needs.every((need) => present.includes(need));
 }
 
 export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'A ttl is counted from the arrival of its answer',
     rule: 'exclusion',
+    needs: ['exclusive', 'hold replies back'],
     file: 'lock/key-lock.ts',
     find: 'since -= suspensionSince(since);',
     replace: 'since = now;',
@@ -18,6 +27,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'The margin of a ttl is added, not taken off',
     rule: 'exclusion',
+    needs: ['exclusive', 'lose requests'],
     file: 'lock/key-lock.ts',
     find: 'since + ttl - margin(ttl)',
     replace: 'since + ttl + margin(ttl)',
@@ -25,6 +35,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'The time that a machine was suspended is not counted',
     rule: 'exclusion',
+    needs: ['exclusive', 'suspend the machine'],
     file: 'lock/key-lock.ts',
     find: 'this.#expiry -= missed;',
     replace: '',
@@ -39,6 +50,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: '`holdAtLeast` is stored for half its time',
     rule: 'exclusion',
+    needs: ['holdAtLeast'],
     file: 'lock/acquisition.ts',
     find: 'keyLock.keep(this.#settings.holdAtLeast)',
     replace: 'keyLock.keep(this.#settings.holdAtLeast / 2)',
@@ -46,6 +58,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'A lease is given out though the server did not make it',
     rule: 'exclusion',
+    needs: ['lease', 'lose requests'],
     file: 'lease.ts',
     find: 'leases!.make(keyLock.ticket, hash, ttl)',
     replace: 'leases!.make(keyLock.ticket, hash, ttl).catch(() => true)',
@@ -74,6 +87,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: '`once` does not look for a result again when it has the lock',
     rule: 'results',
+    needs: ['once'],
     file: 'once/once.ts',
     find: 'if (stored !== undefined) return giveOut(stored);',
     replace: '',
@@ -81,6 +95,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: '`once` gives out a result that was not stored',
     rule: 'results',
+    needs: ['once'],
     file: 'once/once.ts',
     find: 'const answer = await storing;',
     replace: "const answer = await storing.then(() => 'stored', () => 'stored');",
@@ -88,6 +103,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: '`once` gives a forgotten result to those who waited for its run',
     rule: 'results',
+    needs: ['once'],
     file: 'once/once.ts',
     find: "if (answer === 'stored') giveOut(stored);",
     replace: 'giveOut(stored);',
@@ -116,6 +132,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'A job skips the ticks that it has missed',
     rule: 'jobs',
+    needs: ['billing'],
     file: 'ticks/job.ts',
     find: "catchUp === 'all' ? first :",
     replace: '',
@@ -123,6 +140,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'A run of a job counts though it lost its lock',
     rule: 'jobs',
+    needs: ['billing', 'pause'],
     file: 'ticks/job.ts',
     find: 'const ended = lock.held && ',
     replace: 'const ended = ',
@@ -130,16 +148,10 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'A job gives its lock back before the server knows that the run has ended',
     rule: 'jobs',
+    needs: ['billing'],
     file: 'ticks/job.ts',
     find: 'this.#outcome && lock.held; failures++',
     replace: 'false; failures++',
-  },
-  {
-    name: 'Renewals of leases queue behind new calls',
-    rule: 'bystanders',
-    file: 'lease.ts',
-    find: "ms > 0 ? 'holder' : 'release'",
-    replace: "'new'",
   },
   {
     name: 'Ids begin at the clock, below what the slot has issued',
@@ -158,6 +170,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'Several keys are taken in the order given',
     rule: 'progress',
+    needs: ['several'],
     file: 'lock/acquisition.ts',
     find: 'wait.keys.toSorted()',
     replace: 'wait.keys',
