@@ -17,6 +17,8 @@ export interface Source<Tx> {
   readonly dialect?: FenceDialect;
   /** Set for a layer that may have another library, which we also see, begin the transaction. */
   readonly delegates?: boolean;
+  /** Set if a method can join an open transaction without our seeing it. */
+  readonly joinsUnseen?: boolean;
   query?(tx: Tx, sql: string): PromiseLike<unknown>;
   /** Whether the code that is running has stepped out of the transaction, as under the propagation `NotSupported`. */
   suspended?(tx: Tx): boolean;
@@ -109,11 +111,14 @@ export function currentTransaction(): Transaction | undefined {
  * @internal
  */
 export function queryOf(transaction: Transaction | undefined, who: string, remedy: string, byHand: string): RunSql {
-  const query = transaction?.query;
-  if (query) return query;
-  const problem = transaction
-    ? "can't run SQL in this transaction. Give locks.transaction() its option query"
-    : `is outside any transaction that the module sees. ${remedy}`;
+  const mayBeMeant = (other: Transaction): boolean =>
+    other.source.joinsUnseen === true && !other.belongsTo(transaction!.source.id) && !other.suspended;
+  let problem: string;
+  if (!transaction) problem = `is outside any transaction that the module sees. ${remedy}`;
+  else if (findTransaction(transaction.outer, mayBeMeant))
+    problem = "is in transactions on two data sources, and can't tell which is meant. Call it in only one";
+  else if (transaction.query) return transaction.query;
+  else problem = "can't run SQL in this transaction. Give locks.transaction() its option query";
   throw new InvalidOptionsError(
     `${who} ${problem}, or pass a function that runs SQL in your transaction: ` +
       `${byHand.replace('%', '(sql) => tx.query(sql)')}.`,
@@ -148,14 +153,18 @@ export async function runTransaction<Tx>(
     source.guardCommit?.(tx, () => frame.checkCommit());
     return within(frame, () => checkAfter(work(tx), frame));
   };
+  let result: unknown;
+  let lost: Error | undefined;
   try {
-    return await (delegation ? within(delegation, () => Promise.resolve(begin(callback))) : begin(callback));
+    result = await (delegation ? within(delegation, () => Promise.resolve(begin(callback))) : begin(callback));
   } finally {
     if (own) own.over = true;
     if (delegation) delegation.over = true;
-    const ending = keeper.end();
-    if (ending) await ending;
+    const releases = keeper.end();
+    if (releases) lost = await releases;
   }
+  if (lost) throw lost;
+  return result;
 }
 
 /** A result that is no promise stays none, since Knex then leaves the commit to the callback. */

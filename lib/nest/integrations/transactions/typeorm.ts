@@ -14,7 +14,8 @@ export function adoptTypeOrm(instance: object): void {
   if (!type || !hasMethods(manager, 'transaction')) return;
   const source: Source<Manager> = { id: instance, dialect: dialectNamed(type), query: (tx, sql) => tx.query(sql) };
   // typeorm-transactional makes `manager` a getter for that of the current transaction, which shows when it is suspended.
-  const ambient: Source<Manager> = { ...source, suspended: (tx) => dataSource.manager !== tx };
+  const ambient: Source<Manager> = { ...source, joinsUnseen: true, suspended: (tx) => dataSource.manager !== tx };
+  // Only its callback's name tells its transactions from those that the application begins on the same data source.
   const isAmbient = (callback: unknown): boolean =>
     (callback as Function | undefined)?.name === 'transactionCallback' &&
     Object.getOwnPropertyDescriptor(instance, 'manager')?.get !== undefined;
