@@ -3,13 +3,15 @@ import { fork, type ChildProcess } from 'node:child_process';
 import { randomInt } from 'node:crypto';
 import { on, once } from 'node:events';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { Database } from './database.js';
+import { DataSource } from 'typeorm';
+import { Account, DATABASE, RESET } from './database.js';
 import type { Report } from './teller.js';
 
 const FREEZES = Number(process.env.FREEZES ?? 10);
 
 if (!process.env.DATABASE_URL) throw new Error('Set DATABASE_URL to a PostgreSQL in which to keep the accounts.');
-const database = new Database();
+const database = await new DataSource(DATABASE).initialize();
+const balances = () => database.manager.sum(Account, 'balance');
 const tellers = Array.from({ length: 3 }, () => fork(new URL('teller.js', import.meta.url)));
 // A teller that fails has printed why. None must be left frozen.
 for (const teller of tellers) teller.on('exit', (code) => code !== 0 && process.exit(1));
@@ -34,20 +36,21 @@ async function freezeOne(): Promise<void> {
 
 await Promise.all(tellers.map(reportOf));
 for (const order of ['unfenced', 'fenced']) {
-  await database.reset();
-  const before = await database.total();
+  await database.query(RESET);
+  const before = await balances();
   const reports = Promise.all(tellers.map(reportOf));
   for (const teller of tellers) teller.send(order);
   // Without the fence, it goes on until the damage shows.
   let freezes = 0;
-  for (; order === 'fenced' ? freezes < FREEZES : freezes < 40 && (await database.total()) === before; freezes++)
+  for (; order === 'fenced' ? freezes < FREEZES : freezes < 40 && (await balances()) === before; freezes++)
     await freezeOne();
   for (const teller of tellers) teller.send('stop');
   const done = await reports;
   const sum = (field: keyof Report): number => done.reduce((total, report) => total + report[field], 0);
   console.log(
-    `${order === 'fenced' ? 'With the fence' : 'Without the fence'}: the total went from ${before} to ${await database.total()} ` +
+    `${order === 'fenced' ? 'With the fence' : 'Without the fence'}: the total went from ${before} to ${await balances()} ` +
       `in ${freezes} freezes. Transfers: ${sum('made')} made, ${sum('interrupted')} interrupted, ${sum('refused')} wrongly refused.`,
   );
 }
 for (const teller of tellers) teller.disconnect();
+await database.destroy();

@@ -1,11 +1,16 @@
 // One instance of the wallet. It makes random transfers until the main process says stop, and then reports how they went.
 import { randomInt } from 'node:crypto';
 import { subscribe } from 'node:diagnostics_channel';
+import { ClsPluginTransactional } from '@nestjs-cls/transactional';
+import { TransactionalAdapterTypeOrm } from '@nestjs-cls/transactional-adapter-typeorm';
 import { Module } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
+import { TypeOrmModule } from '@nestjs/typeorm';
+import { ClsModule } from 'nestjs-cls';
 import { DistributedModule, LOCK_CHANNELS, LockLostError } from 'nestjs-distributed';
+import { DataSource } from 'typeorm';
 import { strategyFromEnvironment } from '../strategy.js';
-import { ACCOUNT_COUNT, Database } from './database.js';
+import { ACCOUNT_COUNT, DATABASE } from './database.js';
 import { WalletService } from './wallet.service.js';
 
 export interface Report {
@@ -18,6 +23,12 @@ export interface Report {
 
 @Module({
   imports: [
+    TypeOrmModule.forRoot(DATABASE),
+    ClsModule.forRoot({
+      plugins: [
+        new ClsPluginTransactional({ adapter: new TransactionalAdapterTypeOrm({ dataSourceToken: DataSource }) }),
+      ],
+    }),
     DistributedModule.forRoot({
       strategy: strategyFromEnvironment(),
       namespace: 'wallet',
@@ -25,7 +36,7 @@ export interface Report {
       snowflake: false,
     }),
   ],
-  providers: [WalletService, Database],
+  providers: [WalletService],
 })
 class WalletModule {}
 
