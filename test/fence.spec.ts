@@ -1,3 +1,4 @@
+import { createHash } from 'node:crypto';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import knex from 'knex';
 import mysql from 'mysql2/promise';
@@ -131,16 +132,47 @@ describe.each(['postgres', 'mysql'] as const)('on %s', (dialect) => {
   test('a higher generation starts afresh with lower tokens, and shuts out the old instances', async () => {
     const [low, next, high] = [await holder('moved'), await holder('moved'), await holder('moved')];
     await high.pass();
-    await expect(low.pass()).rejects.toThrow(/raise generation/);
+    await expect(low.pass()).rejects.toThrow(/a higher generation/);
     await low.pass({ generation: '1' as any });
     await expect(high.pass()).rejects.toMatchObject({ code: 'LOCK_LOST' });
     await next.pass({ generation: 1 });
     await expect(low.pass({ generation: 1 })).rejects.toMatchObject({ code: 'LOCK_LOST' });
   });
 
+  test('on the pool, or with a function that runs nothing, it fails', async () => {
+    const { fence } = await holder('unprotected');
+    const pool: any =
+      dialect === 'mysql' ? mysql.createPool(urls.mysql) : new pg.Pool({ connectionString: urls.postgres });
+    onCleanup(() => pool.end());
+    await expect(transaction(() => fence((sql) => pool.query(sql)))).rejects.toThrow('outside a transaction');
+    for (const answer of [undefined, 1, [], { rows: [] }, [{}]])
+      await expect(transaction(() => fence(async () => answer))).rejects.toThrow('may have run nothing');
+  });
+
+  test('two namespaces that refuse each other are told to use a table each, which works', async () => {
+    const [shop, bank] = [await holder('namespaces'), await holder('namespaces')];
+    await bank.pass();
+    await expect(shop.pass()).rejects.toThrow(/two namespaces.* a table of its own/);
+    for (const pass of [() => shop.pass({ table: 'Order' }), bank.pass, () => shop.pass({ table: 'Order' })])
+      await pass();
+  });
+
+  test('a row in the released format still refuses an earlier holder', async () => {
+    const [earlier, later] = [await holder('released'), await holder('released')];
+    const hash = createHash('sha256').update('released', 'utf16le').digest('hex');
+    const token = later.lock.fencingToken;
+    await transaction(
+      (run) => run(`INSERT INTO distributed_fence VALUES ('${hash}', 0, ${token}, ${token}, now())`) as any,
+    );
+    await expect(earlier.pass()).rejects.toMatchObject({ code: 'LOCK_LOST' });
+    await later.pass();
+  });
+
   test('a lock that ends while the statement runs is refused, though the table has no later token', async () => {
     const { lock, fence } = await holder('pruned');
-    const slow = transaction((run) => fence((sql) => run(sql).then(() => lock.release())));
+    const slow = transaction((run) =>
+      fence(async (sql) => [await run(sql), /token/.test(sql) && (await lock.release())][0]),
+    );
     await expect(slow).rejects.toMatchObject({ code: 'LOCK_LOST' });
   });
 
@@ -148,7 +180,7 @@ describe.each(['postgres', 'mysql'] as const)('on %s', (dialect) => {
     const [earlier, later] = [await holder('tables'), await holder('tables')];
     await later.pass();
     await earlier.pass({ table: ' Order ' });
-    await expect(later.pass({ table: 'missing' })).rejects.toThrow(`fenceSchema('${dialect}')`);
+    await expect(later.pass({ table: 'missing' })).rejects.toThrow(`fenceSchema('${dialect}', 'missing')`);
     await expect(later.pass({ dialect: dialect === 'mysql' ? 'postgres' : 'mysql' })).rejects.toThrow('Set dialect');
   });
 });
@@ -190,6 +222,7 @@ test('with no lock, a limit lock or a bad option, no statement is run', async ()
   const run = async (sql: string) => sent.push(sql);
   await expect(locks.fence(run)).rejects.toThrow('outside a lock');
   await expect(locks.withLock('key', () => locks.fence(run), { limit: 2 })).rejects.toThrow('has a limit');
+  await expect(locks.withLock('key', () => locks.fence())).rejects.toThrow('outside any transaction');
   const bad = [
     { table: 'a; DROP TABLE b' },
     { dialect: 'sqlite' },

@@ -1,0 +1,82 @@
+// One file, so that all the cases share their servers.
+import { beforeAll, describe, expect, test } from '@jest/globals';
+import { Child } from '../support/child.js';
+import { startMariaDb } from '../support/mariadb-server.js';
+import { PostgresServer } from '../support/postgres-server.js';
+import { RedisServer } from '../support/redis-server.js';
+import { createTables, newCounter } from './databases.js';
+import { exactlyOnceCases } from './exactly-once-cases.js';
+import { frameCases } from './frame-cases.js';
+import { libraryCases } from './library-cases.js';
+
+const urls: Record<string, string> = {};
+
+beforeAll(async () => {
+  const [postgres, mysql, redis] = await Promise.all([
+    PostgresServer.start({ max_connections: 200 }),
+    startMariaDb(),
+    RedisServer.start(),
+  ]);
+  Object.assign(urls, { postgres: postgres.url, mysql, redis: redis.url });
+  await Promise.all([postgres.url, mysql].map(createTables));
+}, 120_000);
+
+describe('libraries', () => {
+  let processes: Child[];
+  beforeAll(
+    async () =>
+      void (processes = await Promise.all(
+        ['CLS_HOOKED', 'ASYNC_LOCAL_STORAGE'].map((storage) => Child.start('banks', { urls, storage })),
+      )),
+  );
+
+  describe.each([
+    'TypeORM',
+    'TypeORM on MariaDB',
+    'typeorm-transactional',
+    '@nestjs-cls/transactional',
+    'Knex',
+    'Knex on MariaDB',
+  ])('%s', (name) => {
+    libraryCases(name, () => ({ processes, url: name.includes('MariaDB') ? urls.mysql! : urls.postgres! }));
+  });
+
+  describe.each([
+    ['@nestjs-cls/transactional', 0],
+    ['typeorm-transactional', 0],
+    ['typeorm-transactional', 1],
+  ])('ambient transactions of %s, in process %i', (library, index) => {
+    async function play(scene: string) {
+      const { name, total, payments } = await newCounter(urls.postgres!);
+      const outcome = await processes[index]!.call('play', library, scene, name);
+      return { outcome, total: await total(), payments: await payments() };
+    }
+
+    test("a listener's lock waits for the emitter's rollback, and its work stays", async () => {
+      expect(await play('listenerAdds')).toEqual({ outcome: 'committed', total: 1, payments: 0 });
+    });
+
+    test("a listener's new transaction books exactly once, though the emitter's rolls back", async () => {
+      expect(await play('listenerBooks')).toEqual({ outcome: 'committed', total: 0, payments: 1 });
+    });
+
+    test("a command's transaction doesn't commit once its sender's lock is lost", async () => {
+      expect(await play('commandLosesLock')).toEqual({ outcome: 'LOCK_LOST', total: 0, payments: 0 });
+    });
+
+    test('a method that goes back to the outer of two data sources stores its result there, or is refused', async () => {
+      expect(await play('backToOuter')).toMatchObject(
+        library === 'typeorm-transactional'
+          ? { outcome: 'OPTIONS_INVALID', payments: 0 }
+          : { outcome: 'committed', payments: 1 },
+      );
+    });
+  });
+});
+
+describe('frames', () => {
+  frameCases(urls);
+});
+describe('exactly once', () => {
+  exactlyOnceCases(urls);
+});
