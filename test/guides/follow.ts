@@ -33,7 +33,7 @@ async function expectSession(page: string, port: number) {
   for (const [, command, output] of steps) {
     const script = command!.replaceAll('localhost:3000', `127.0.0.1:${port}`);
     const { stdout } = await promisify(execFile)('sh', ['-c', script], { cwd, env: { PATH: process.env.PATH } });
-    expect(stdout).toMatch(new RegExp(`^${output!.replace(/[^\w…]/g, '\\$&').replaceAll('…', '.*')}$`));
+    expect(stdout.trimEnd()).toMatch(new RegExp(`^${output!.replace(/[^\w…]/g, '\\$&').replaceAll('…', '.*')}$`));
   }
 }
 
