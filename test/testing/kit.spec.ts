@@ -218,7 +218,7 @@ describe("beside an application's own DistributedModule", () => {
     kit.makeBusy('stock:a');
     await expect(module.get(Orders).place('a')).rejects.toMatchObject({ code: 'LOCK_TIMEOUT' });
     expect(await module.get(Orders).count('b')).toEqual(['stock:b']);
-    await kit.locks.withLock('job', () => {});
+    expect((await kit.locks.inspect('job')).holders).toHaveLength(1);
     expect(led).toHaveBeenCalledTimes(1);
     kit.makeUnavailable();
     expect((await module.get(DistributedHealthIndicator).isHealthy()).distributed.status).toBe('down');
