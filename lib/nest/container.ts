@@ -28,14 +28,14 @@ export function allWrappers(container: NestContainer): Wrapper[] {
 
 /** The names of the modules that list `imported` in their `imports`. Nest's own graph has everyone import a global module. */
 export async function importersOf(imported: Type, container: NestContainer): Promise<string[]> {
-  const names: string[] = [];
+  const names = new Set<string>();
   for (const { metatype, token } of container.getModules().values()) {
     const imports: unknown[] = [
       ...(Reflect.getMetadata('imports', metatype) ?? []),
       ...(container.getDynamicMetadataByToken(token, 'imports') ?? []),
     ];
     for (const entry of await Promise.all(imports))
-      if ((entry as Partial<DynamicModule>).module === imported) names.push(metatype.name);
+      if ((entry as Partial<DynamicModule>).module === imported) names.add(metatype.name);
   }
-  return names;
+  return [...names];
 }

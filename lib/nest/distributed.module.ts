@@ -67,11 +67,12 @@ export class DistributedModule extends ConfigurableModuleClass {
     super();
     const lifecycle = Lifecycle.of(moduleRef);
     if (lifecycle.hooks) return; // The testing module stands in for this copy and another.
+    // This comes first. If a provider has failed already, Nest 10 throws when its instance is read below.
+    lifecycle.attach(hooksOf(runtime, interceptor, moduleRef, config));
     const discovery = discoveryOf(moduleRef);
     bindFactories(discovery.getProviders(), interceptor);
     coverMessageHandlers(discovery);
     coverGuardClasses(containerOf(moduleRef));
-    lifecycle.attach(hooksOf(runtime, interceptor, moduleRef, config));
   }
 
   static override forRoot(options: DistributedOptions = {}): DynamicModule {

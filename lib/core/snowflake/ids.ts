@@ -30,6 +30,8 @@ export interface PreparedIds extends Ids {
    * `stop()` that comes meanwhile makes it reject with `ShuttingDownError`.
    */
   reserve(server: SlotServer): Promise<void>;
+  /** Writes the worker slot at once. Resolves when a write that began after the call is confirmed or has failed. Never rejects. */
+  renew(): Promise<void>;
 }
 
 export interface IdsContext {
@@ -58,7 +60,7 @@ export function prepareIds(
   if (!settings.enabled) {
     const generator = new Generator(layout, clock, SWITCHED_OFF, { onClockRollback, firstSequence: 0 });
     const service = new SnowflakeService(layout, generator);
-    return { service, status: () => ({ healthy: true }), async reserve() {}, async stop() {} };
+    return { service, status: () => ({ healthy: true }), async reserve() {}, async renew() {}, async stop() {} };
   }
   if (layout.end - clock.now() < YEAR) {
     logger.warn(
@@ -75,6 +77,7 @@ export function prepareIds(
       return { healthy: !reason, ...(reason && { reason }), ...(range && layout.splitSlot(range.slot)) };
     },
     reserve: (server) => reservation.start(server, connectTimeout),
+    renew: () => reservation.renew(),
     stop: () => reservation.stop(),
   };
 }

@@ -38,7 +38,10 @@ export class Reservation implements RangeSource {
   #trouble: string | undefined;
   #displaced = false;
   #clockAhead = false;
+  /** Ends the pause before the next renewal. It is set while the slot is being kept. */
   #renewNow: (() => void) | undefined;
+  /** The callers of `renew`: those whose write has yet to begin, and those whose write is under way. */
+  readonly #renewals = { next: [] as (() => void)[], current: [] as (() => void)[] };
   #stopped: Promise<unknown> | undefined;
   #handedBack = false;
 
@@ -71,9 +74,21 @@ export class Reservation implements RangeSource {
   async stop(): Promise<void> {
     this.generator.revoke();
     this.#closeStores();
+    this.#renewNow = undefined;
+    this.#beginWrite();
+    this.#endWrite();
     await (this.#stopped ??= Promise.allSettled([this.#started, this.#handBack()]).then(
       () => (this.#handedBack = true),
     ));
+  }
+
+  /** Renewals are made one at a time, so that a late answer can't bring back a range that has been given up since. */
+  renew(): Promise<void> {
+    return new Promise((resolve) => {
+      this.#renewals.next.push(resolve);
+      if (this.#renewNow) this.#renewNow();
+      else resolve(); // No id has been issued. If a claim is under way, its first renewal follows at once.
+    });
   }
 
   /** Why this process shouldn't be relied on for ids, if there is a reason. */
@@ -115,8 +130,11 @@ export class Reservation implements RangeSource {
     }
     if (this.#stopped) throw this.refusal();
     this.#confirm(claim);
-    const onFailure = (error: unknown): void =>
+    const onFailure = (error: unknown): void => {
       this.#report(`Could not extend the range reserved for ids, which go on until it is spent. ${messageOf(error)}`);
+      this.#endWrite();
+      this.#beginWrite();
+    };
     void this.#keep(this.#openStore({ timeout: Infinity, keepAlive: false, onFailure }));
     watch.keepWatching(this.#openStore({ timeout, keepAlive: false }), () => this.generator.slot).catch(() => {});
   }
@@ -135,13 +153,14 @@ export class Reservation implements RangeSource {
   async #keep(store: SlotStore): Promise<void> {
     while (!store.closed) {
       try {
-        await store.pause(this.settings.lease / 3, new Promise((resolve) => (this.#renewNow = resolve)));
+        const early = new Promise<void>((resolve) => (this.#renewNow = resolve));
+        if (this.#renewals.next.length === 0) await store.pause(this.settings.lease / 3, early);
+        this.#beginWrite();
         const { slot } = this.generator.range!;
         const result = await this.#claim(store, slot);
-        if (isClaim(result)) {
-          this.#confirm(result);
-          continue;
-        }
+        if (isClaim(result)) this.#confirm(result);
+        this.#endWrite();
+        if (isClaim(result)) continue;
         if (!this.#displaced) this.#trouble = undefined; // Worth a warning of its own, also after an outage.
         this.#displaced = true;
         this.#expiry = -Infinity;
@@ -151,6 +170,14 @@ export class Reservation implements RangeSource {
         this.#report(messageOf(error));
       }
     }
+  }
+
+  #beginWrite(): void {
+    this.#renewals.current.push(...this.#renewals.next.splice(0));
+  }
+
+  #endWrite(): void {
+    for (const resolve of this.#renewals.current.splice(0)) resolve();
   }
 
   #find(store: SlotStore, log: (message: string) => void): Promise<Claim> {

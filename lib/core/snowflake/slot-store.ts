@@ -119,5 +119,3 @@ export class SlotStore {
     });
   }
 }
-
-export type SlotBackend = SlotServer;

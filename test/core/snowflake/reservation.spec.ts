@@ -379,6 +379,30 @@ describe('a server that lost data', () => {
     expect(machine.next().timestamp).toBe(world.time);
   });
 
+  it.each([0, 3334, 3336, 3338])('gets it at once from renew(), also if a renewal is under way (%d ms)', async (ms) => {
+    const world = new World();
+    const machine = await world.start(FIXED);
+    await world.pass(START + 4 + ms - world.time);
+    const [{ mark }, time] = [world.record(), world.time];
+    world.records.clear();
+    await world.finish(machine.ids.renew());
+    expect(world.record().mark).toBeGreaterThanOrEqual(mark);
+    expect(world.time - time).toBeLessThan(20);
+  });
+
+  it('is not waited for by renew() in an outage, before the start, or after a stop', async () => {
+    const world = new World();
+    const machine = world.machine().prepare(FIXED);
+    await machine.ids.renew();
+    await world.finish(machine.ids.reserve(machine));
+    machine.link = 'refused';
+    for (let call = 0; call < 3; call++) await world.finish(machine.ids.renew());
+    expect(world.time - START).toBeLessThan(2000);
+    const renewal = machine.ids.renew();
+    await machine.stop();
+    await world.finish(Promise.all([renewal, machine.ids.renew()]));
+  });
+
   it('gets the whole mark back from a process whose clock has stepped back', async () => {
     const world = new World();
     const machine = await world.start(FIXED);

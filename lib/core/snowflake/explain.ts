@@ -1,1 +1,0 @@
-export { explain } from './layout.js';

@@ -1,1 +1,0 @@
-export { predictableIds } from './ids.js';
