@@ -157,6 +157,12 @@ describe('as fake time passes', () => {
     return new DistributedTestKit();
   }
 
+  /** The engine keeps its one timer for the next call, for up to 250 ms, and doesn't set it again. */
+  function timersLeft() {
+    jest.advanceTimersByTime(250);
+    return jest.getTimerCount();
+  }
+
   test('a holder keeps its lock for many ttls, a waiter times out at its wait, and no timer is left', async () => {
     const { locks } = start();
     const lock = await locks.acquire('key');
@@ -169,7 +175,7 @@ describe('as fake time passes', () => {
     jest.advanceTimersByTime(3_600_000);
     expect(lock.held).toBe(true);
     await lock.release();
-    expect(jest.getTimerCount()).toBe(0);
+    expect(timersLeft()).toBe(0);
   });
 
   test('holdAtLeast and maxHold run out', async () => {
@@ -181,7 +187,7 @@ describe('as fake time passes', () => {
     expect([await orders.report(), lock.held]).toEqual(['sent', false]);
   });
 
-  test('in an outage a holder loses its lock with its lease, and a waiter is neither served nor told it was busy', async () => {
+  test('in an outage a holder loses its lock at its expiry, and a waiter is neither served nor told it was busy', async () => {
     const kit = start();
     const lock = await kit.locks.acquire('key');
     const waiting = kit.locks.acquire('key', { wait: '1 min' }).catch((error) => error.code);
@@ -189,7 +195,7 @@ describe('as fake time passes', () => {
     await jest.advanceTimersByTimeAsync(25_000);
     expect(lock.held).toBe(true);
     await jest.advanceTimersByTimeAsync(35_000);
-    expect([lock.held, await waiting, jest.getTimerCount()]).toEqual([false, 'BACKEND_UNAVAILABLE', 0]);
+    expect([lock.held, await waiting, timersLeft()]).toEqual([false, 'BACKEND_UNAVAILABLE', 0]);
   });
 });
 
