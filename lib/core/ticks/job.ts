@@ -167,8 +167,8 @@ export class Job {
     while (this.#active || (this.#outcome && !this.#stopped)) {
       try {
         await this.#update();
-        failures = 0;
         while (this.#active && this.#since !== undefined && this.#isDue()) await this.#takeTurn();
+        failures = 0;
         if (this.#active && this.#since !== undefined) await this.#sleepUntilDue();
       } catch (error) {
         if (this.#stopped) break;

@@ -33,8 +33,8 @@ interface Options {
   catchUp?: CatchUp;
   schedule?: Schedule;
   work?(tick: number, lock: Lock): unknown;
-  /** While it is `'down'`, requests for the record fail. With `'deaf'` they are applied, and their answers are lost. */
-  link?: 'up' | 'down' | 'deaf';
+  /** While it is `'down'`, requests for the record fail. With `'deaf'` they are applied, and their answers are lost. `'full'` allows only reading. */
+  link?: 'up' | 'down' | 'deaf' | 'full';
   latency?: number;
 }
 
@@ -47,7 +47,8 @@ async function start(options: Options = {}) {
     server.requests++;
     if (self.latency) await pause(self.latency);
     const record = self.link === 'down' ? undefined : change(server.records.get(key), Date.now() + server.ahead);
-    if (record !== undefined) server.records.set(key, record);
+    if (self.link === 'full' && record === undefined) return;
+    if (record !== undefined && self.link !== 'full') server.records.set(key, record);
     if ((self.link ?? 'up') !== 'up') throw new BackendUnavailableError('No answer.');
   };
   const connect: Strategy['connect'] = async (context) =>
@@ -301,6 +302,17 @@ test("a newcomer's fresh record doesn't drop the ticks that another instance kno
   old.link = 'up';
   await goTo(4.5);
   expect(begun).toEqual([1, 2, 3, 4]);
+});
+
+test('a server that can be read and not written is logged once, and not asked in a tight loop', async () => {
+  const instance = await start();
+  instance.link = 'full';
+  await goTo(1.5);
+  expect([begun, instance.logs.length]).toEqual([[], 1]);
+  expect(server.requests).toBeLessThan(100);
+  instance.link = 'up';
+  await goTo(1.6);
+  expect(begun).toEqual([1]);
 });
 
 test('a first start in an outage has missed only the ticks since then', async () => {
