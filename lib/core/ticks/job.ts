@@ -74,8 +74,9 @@ interface Reading {
 }
 
 type Level = keyof DistributedLogger;
+type Log = (level: Level, message: string) => void;
 /** Changes the record in place. It may be called again, so it logs through `log`, which counts only for the last call. */
-type Change = (record: TickRecord, now: number, log: (level: Level, message: string) => void) => void;
+type Change = (record: TickRecord, now: number, log: Log) => void;
 
 const iso = (moment: number): string => new Date(moment).toISOString();
 const messageOf = (error: unknown): string => (error instanceof Error ? error.message : inspect(error));
@@ -124,6 +125,7 @@ export class Job {
   /** Begins to follow the schedule. Call it again when that may have changed: it costs nothing if no tick is due. */
   wake(): void {
     if (this.#stopped) return;
+    this.#settings.strategy.onDataLoss.add(this.#putBack);
     const changed = this.#follow();
     if (this.#busy) {
       if (this.#wakeAt > -Infinity && (changed || this.#serverTime() >= this.#wakeAt)) this.#endSleep();
@@ -136,6 +138,7 @@ export class Job {
   /** Leaves the queue and begins no more runs. One that is under way goes on, and is recorded. */
   stop(): void {
     this.#stopping.abort();
+    this.#settings.strategy.onDataLoss.delete(this.#putBack);
     this.#endSleep();
     overdueChannel.unsubscribe(this.#reportOverdue);
   }
@@ -234,7 +237,7 @@ export class Job {
   }
 
   /** Opens the tick that is to run now, unless one is open. */
-  #choose(record: TickRecord, now: number, log: Parameters<Change>[2]): void {
+  #choose(record: TickRecord, now: number, log: Log): void {
     const { catchUp } = this.job;
     const schedule = this.#schedule!;
     if (catchUp !== 'all' && record.attempts! >= MAX_ATTEMPTS && schedule.after(record.open!) <= now) {
@@ -347,7 +350,7 @@ export class Job {
     const replace = (text: string | undefined, clock: number): string | undefined => {
       const now = Math.floor(clock);
       const messages: [Level, string][] = [];
-      const log = (level: Level, message: string): void => void messages.push([level, message]);
+      const log: Log = (level, message) => void messages.push([level, message]);
       const stored = decodeTickRecord(text);
       // The server read its clock between our question and this call, so only what lies beyond those is a difference.
       const skew = now - Math.min(Math.max(now, askedAt), Date.now());
@@ -358,7 +361,9 @@ export class Job {
       if (text !== undefined && !stored) log('warn', "has a record on the server that can't be read, and replaces it.");
       const active = this.#active;
       this.#since ??= Math.floor(now - (performance.now() - this.#followedAt));
-      const record = this.#restore(stored, now, outcome !== undefined && lock?.held === true, log);
+      // Nobody can know more than a runner that still holds the lock.
+      const othersAsk = outcome && lock?.held ? undefined : this.#punctual ? 'now' : 'later';
+      const record = this.#restore(stored, now, othersAsk, log);
       if (outcome) this.#end(record, outcome, now);
       // With `false` only an open tick is ever run, so it is opened before the wait for the lock makes us late.
       if (active && catchUp === false && record.open === undefined) this.#choose(record, now, log);
@@ -380,23 +385,43 @@ export class Job {
     return (this.#reading = last);
   }
 
-  /** The stored record, or the one that we know if the server has lost it. The runner `knowsBest`, since nobody else has run. */
-  #restore(stored: TickRecord | undefined, now: number, knowsBest: boolean, log: Parameters<Change>[2]): TickRecord {
+  /**
+   * The stored record, or the one that we know if the server has lost it. Another instance may have run a tick that we believe
+   * to be due, so runs then wait until the others have asked the server too: they `ask` now, or at the next tick.
+   */
+  #restore(stored: TickRecord | undefined, now: number, ask: 'now' | 'later' | undefined, log: Log): TickRecord {
     const known = this.#reading?.record;
     if (!known) return stored ?? { settled: this.#since! };
     if (!isBehind(stored, known)) return stored!;
     const record = { ...known };
     let sequel = '';
-    if (!knowsBest && (known.open ?? known.next ?? Infinity) <= now) {
-      // Another instance may have run that tick. It will say so now if it woke with us, and otherwise at the next tick.
-      const next = this.#schedule?.after(now) ?? now;
-      const othersAskAt = this.#punctual || next === Infinity ? now : next;
-      record.notBefore = Math.max(othersAskAt + RESTORE_TIME, known.notBefore ?? 0, stored?.notBefore ?? 0);
+    if (ask && (known.open ?? known.next ?? Infinity) <= now) {
+      const next = this.#schedule?.after(now) ?? Infinity;
+      const askedBy = (ask === 'now' || next === Infinity ? now : next) + RESTORE_TIME;
+      record.notBefore = Math.max(askedBy, known.notBefore ?? 0, stored?.notBefore ?? 0);
       sequel = ` It waits until ${iso(record.notBefore)}, in case another instance knows of a later tick.`;
     }
     log('warn', `has put back its record, which the server had lost.${sequel}`);
     return record;
   }
+
+  /** A strategy that notices a loss of data calls this in every instance, so a newcomer finds the record as it was. */
+  readonly #putBack = async (): Promise<void> => {
+    if (!this.#reading) return;
+    const { key } = this.job;
+    let message: string | undefined;
+    const replace = (text: string | undefined, now: number): string | undefined => {
+      message = undefined;
+      const record = this.#restore(decodeTickRecord(text), Math.floor(now), 'now', (_, said) => (message = said));
+      return message && encodeTickRecord(record);
+    };
+    try {
+      await this.#settings.strategy.ask('holder', key, (backend) => backend.ticks!.update(key, replace));
+      if (message) this.#log('warn', message);
+    } catch {
+      // The next tick puts it back.
+    }
+  };
 
   #checkClock(skew: number): void {
     this.#skew = skew;

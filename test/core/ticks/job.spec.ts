@@ -51,8 +51,11 @@ async function start(options: Options = {}) {
     if (record !== undefined && self.link !== 'full') server.records.set(key, record);
     if ((self.link ?? 'up') !== 'up') throw new BackendUnavailableError('No answer.');
   };
-  const connect: Strategy['connect'] = async (context) =>
-    Object.assign(await server.locks.connect(context), { ticks: { update } });
+  let noticeLoss!: () => Promise<void>;
+  const connect: Strategy['connect'] = async (context) => {
+    noticeLoss = context.renewWorkerSlot!;
+    return Object.assign(await server.locks.connect(context), { ticks: { update } });
+  };
   const strategy = { ...server.locks, connect };
   const lock = { maxHold: 1000, wait: 0 };
   const { locks, close } = await createDistributed({ strategy, snowflake: false, shutdownTimeout: 0, lock, logger });
@@ -68,7 +71,7 @@ async function start(options: Options = {}) {
   onCleanup(stop);
   job.wake();
   await jest.advanceTimersByTimeAsync(0);
-  return Object.assign(self, { job, locks, logs, stop });
+  return Object.assign(self, { job, locks, logs, stop, noticeLoss });
 }
 
 const startThree = async (options?: Options) =>
@@ -313,6 +316,21 @@ test('a server that can be read and not written is logged once, and not asked in
   instance.link = 'up';
   await goTo(1.6);
   expect(begun).toEqual([1]);
+});
+
+test('once the strategy has noticed an older record, an instance that starts before the next tick repeats none', async () => {
+  const [behind, knower] = [await start({ catchUp: 'all' }), await start({ catchUp: 'all' })];
+  await goTo(1.5);
+  const older = server.records.get('job')!;
+  await goTo(2.5);
+  behind.link = 'down';
+  await goTo(3.5);
+  server.records.set('job', older);
+  await behind.noticeLoss();
+  await knower.noticeLoss();
+  await start({ catchUp: 'all' });
+  await goTo(4.5);
+  expect(begun).toEqual([1, 2, 3, 4]);
 });
 
 test('a first start in an outage has missed only the ticks since then', async () => {
