@@ -43,6 +43,7 @@ export class Runtime {
     const ids = prepareIds(settings.snowflake, { logger, connectTimeout: settings.connectTimeout });
     const runtime = new Runtime(locker, ids, settings.shutdownTimeout, settings);
     runtime.#connect = () => runtime.#connectAll(settings, ids, logger);
+    strategies.get('default')!.onDataLoss.add(() => ids.renew());
     await runtime.#open();
     return runtime;
   }

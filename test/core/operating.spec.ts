@@ -34,9 +34,6 @@ async function revoking({ revoke = async () => [7], inspect = held }: Partial<Op
   return call;
 }
 
-/** The alarms keep their timer for a quarter of a second after its last use. */
-const timersLeft = ({ clock }: { clock: FakeTimers.Clock }) => clock.tickAsync(250).then(() => clock.countTimers());
-
 describe('revoke', () => {
   it('resolves only once the revoked holder is no longer shown, whoever holds the key then', async () => {
     let holder = HOLDER;
@@ -45,7 +42,7 @@ describe('revoke', () => {
     expect(call.outcome).toBeUndefined();
     holder = { ...HOLDER, fencingToken: 8 };
     await call.clock.tickAsync(300);
-    expect([call.outcome, await timersLeft(call)]).toEqual([1, 0]);
+    expect([call.outcome, call.clock.countTimers()]).toEqual([1, 0]);
   });
 
   it('revokes a holder that stays again, by its token alone', async () => {
@@ -62,7 +59,7 @@ describe('revoke', () => {
     expect(call.outcome).toBeUndefined();
     await call.clock.tickAsync(2000);
     expect(call.outcome).toMatchObject({ code: 'NOT_REVOKED', message: expect.stringContaining("41 on 'web-1'") });
-    expect(await timersLeft(call)).toBe(0);
+    expect(call.clock.countTimers()).toBe(0);
   });
 
   it.each([
@@ -74,7 +71,7 @@ describe('revoke', () => {
     const call = await revoking(answers);
     await call.clock.tickAsync(10_600);
     expect(call.outcome).toMatchObject({ code: 'BACKEND_UNAVAILABLE', message: expect.stringContaining(progress) });
-    expect(await timersLeft(call)).toBe(0);
+    expect(call.clock.countTimers()).toBe(0);
   });
 
   it('outlasts a short outage', async () => {

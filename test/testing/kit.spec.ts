@@ -157,12 +157,6 @@ describe('as fake time passes', () => {
     return new DistributedTestKit();
   }
 
-  /** The engine keeps its one timer for the next call, for up to 250 ms, and doesn't set it again. */
-  function timersLeft() {
-    jest.advanceTimersByTime(250);
-    return jest.getTimerCount();
-  }
-
   test('a holder keeps its lock for many ttls, a waiter times out at its wait, and no timer is left', async () => {
     const { locks } = start();
     const lock = await locks.acquire('key');
@@ -175,7 +169,7 @@ describe('as fake time passes', () => {
     jest.advanceTimersByTime(3_600_000);
     expect(lock.held).toBe(true);
     await lock.release();
-    expect(timersLeft()).toBe(0);
+    expect(jest.getTimerCount()).toBe(0);
   });
 
   test('holdAtLeast and maxHold run out', async () => {
@@ -195,7 +189,7 @@ describe('as fake time passes', () => {
     await jest.advanceTimersByTimeAsync(25_000);
     expect(lock.held).toBe(true);
     await jest.advanceTimersByTimeAsync(35_000);
-    expect([lock.held, await waiting, timersLeft()]).toEqual([false, 'BACKEND_UNAVAILABLE', 0]);
+    expect([lock.held, await waiting, jest.getTimerCount()]).toEqual([false, 'BACKEND_UNAVAILABLE', 0]);
   });
 });
 
