@@ -2,6 +2,7 @@
 import { availableParallelism, cpus } from 'node:os';
 import { cleanupScope } from '../test/support/cleanup.js';
 import { RedisServer } from '../test/support/redis-server.js';
+import { commonKey } from './common-key.js';
 import { comparison } from './comparison.js';
 import { growthCosts, idleCosts } from './growth.js';
 import { idRates } from './ids.js';
@@ -21,6 +22,7 @@ const PARTS: Record<string, () => Promise<unknown>> = {
   hot: hotKey,
   zookeeper: againstCurator,
   postgres: onPostgres,
+  'common-key': commonKey,
   strategies: comparison,
   release: againstRelease,
   overload: () => overload('lock'),

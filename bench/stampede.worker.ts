@@ -10,9 +10,10 @@ serve(async (spec) => {
   const strategy = await strategyOf(spec);
   const connect: Strategy['connect'] = async (context) => {
     backend = await strategy.connect(context);
-    for (const method of ['request', 'readResult']) {
-      const real = backend[method].bind(backend);
-      backend[method] = (...args: unknown[]) => (requests++, real(...args));
+    const { results } = backend;
+    for (const [owner, method] of [[backend, 'request'], [results!, 'request'], [results!, 'read'], [results!, 'expiry']] as const) {
+      const real = owner[method].bind(owner);
+      owner[method] = (...args: unknown[]) => (requests++, real(...args));
     }
     return backend;
   };
@@ -31,7 +32,7 @@ serve(async (spec) => {
     /** Each caller takes the lock in turn, and looks in a cache on the same server. */
     lock: (key: string, count: number) =>
       crowd(count, () =>
-        locks.withLock(key, async () => (await backend.readResult!(`${key}:cache`)) ?? once(`${key}:cache`)),
+        locks.withLock(key, async () => (await backend.results!.expiry(`${key}:cache`)) ?? once(`${key}:cache`)),
       ),
   };
 });

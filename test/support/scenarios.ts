@@ -72,17 +72,17 @@ export function processScenarios(ports: () => number[], specOn: (ports: number[]
     expect((await rival.call('inspect', 'key')).holders).toMatchObject([{ pid: rival.process.pid }]);
   });
 
-  test('closing lets a running handler finish, frees its key, and lets the process exit by itself', async () => {
+  test('closing lets a running handler and its waiter finish, frees the key, and lets the process exit by itself', async () => {
     const start = stage();
     const [holder, rival] = await Promise.all([start(), start()]);
     const call = holder.call('hold', 'key');
     await holder.event('entered');
     const waiting = holder.call('enter', 'key');
     const closed = holder.call('close');
-    await expect(waiting).rejects.toMatchObject({ code: 'SHUTTING_DOWN' });
     await sleep(100);
     await holder.call('finish');
     expect(await call).toBe('done');
+    expect(await waiting).toMatchObject({ token: expect.any(Number) });
     await closed;
     expect(await holder.exited).toBe(0);
     expect(await rival.call('inspect', 'key')).toEqual({ holders: [], waiting: 0 });
