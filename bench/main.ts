@@ -14,6 +14,7 @@ import { againstCurator, drawChart, hotKey, manyKeys, oneCaller, tenKeys } from 
 import { stampede } from './stampede.js';
 import { printTargets } from './targets.js';
 import { benchTelemetry } from './telemetry.js';
+import { transactionCosts } from './transactions.js';
 
 const PARTS: Record<string, () => Promise<unknown>> = {
   one: oneCaller,
@@ -33,6 +34,7 @@ const PARTS: Record<string, () => Promise<unknown>> = {
   idle: idleCosts,
   growth: growthCosts,
   telemetry: async () => benchTelemetry((await RedisServer.start()).url),
+  transactions: transactionCosts,
   ids: idRates,
 };
 

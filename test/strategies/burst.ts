@@ -25,7 +25,9 @@ export async function expectHarmlessBurst({ ports, specOn }: Servers, count: num
   for (const proxy of proxies) proxy.heal();
 
   expect(calls).toEqual(forEachKind({ served: expect.any(Number), BACKEND_UNAVAILABLE: expect.any(Number) }));
-  for (const kind of kinds) expect(calls[kind].served).toBeGreaterThan(30);
+  expect(calls.lock.served).toBeGreaterThan(30);
+  // The kinds arrive in turns, so none may be starved by the others.
+  for (const kind of kinds) expect(calls[kind].served).toBeGreaterThan(calls.lock.served / 3);
   expect(bystander).toEqual({
     held: true,
     served: 1,
