@@ -2,7 +2,9 @@ import { inspect } from 'node:util';
 import { describe, expect, test } from '@jest/globals';
 import { Module, type ModuleMetadata } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
-import { LockService, SnowflakeService } from 'nestjs-distributed';
+import { Test } from '@nestjs/testing';
+import { LockService, SnowflakeService, WithLock } from 'nestjs-distributed';
+import { DistributedTestingModule } from 'nestjs-distributed/testing';
 
 const FIX = 'add DistributedModule.forRoot() to the imports';
 
@@ -26,4 +28,19 @@ describe.each([LockService, SnowflakeService])('without the module, %p', (servic
       message: expect.stringContaining(FIX),
     });
   });
+});
+
+test('the spec that `nest g resource` made for a service with a lock names the testing module, which mends it', async () => {
+  class OrdersService {
+    @WithLock('order')
+    async create() {
+      return 'created';
+    }
+  }
+  const providers = [OrdersService];
+  await expect(Test.createTestingModule({ providers }).compile()).rejects.toThrow(
+    "DistributedTestingModule from 'nestjs-distributed/testing'",
+  );
+  const module = await Test.createTestingModule({ imports: [DistributedTestingModule], providers }).compile();
+  expect(await module.get(OrdersService).create()).toBe('created');
 });

@@ -26,9 +26,17 @@ export function hasAnswer(error: unknown): error is DistributedError {
 
 /** Turns one of our errors into the transport's, with ours as its `cause`. Any other error is returned as it is. */
 export async function remoteError(error: unknown, transport: string, request: RequestState): Promise<unknown> {
-  if (transport !== 'rpc' || !hasAnswer(error)) return httpOrGraphqlError(error, transport, request);
-  const { RpcException } = await import('@nestjs/microservices');
-  return Object.assign(new RpcException(answerBody(error, request)), { cause: error });
+  if (!hasAnswer(error) || (transport !== 'rpc' && transport !== 'ws')) return httpOrGraphqlError(error, transport, request);
+  const body = answerBody(error, request);
+  try {
+    const exception =
+      transport === 'rpc'
+        ? new (await import('@nestjs/microservices')).RpcException(body)
+        : new (await import('@nestjs/websockets')).WsException({ status: 'error', ...body });
+    return Object.assign(exception, { cause: error });
+  } catch {
+    return error; // Both packages are optional. The `try` also tells a bundler that.
+  }
 }
 
 /** The same for the two transports that need no import. */

@@ -7,9 +7,10 @@ import { hasMethods, probe } from '../integrations/integration.js';
 import { hasAnswer, remoteError } from './remote-errors.js';
 import { RequestFrame, responseOf, RouteFrame } from './request-frame.js';
 
-// @nestjs/microservices and @nestjs/graphql are optional, so their metadata keys can't be imported.
+// @nestjs/microservices, websockets and graphql are optional, so their metadata keys can't be imported.
 const MESSAGE_HANDLER = 'microservices:handler_type';
 const EVENT = 2;
+const GATEWAY = 'websockets:is_gateway';
 const FIELD_RESOLVER = 'graphql:resolve_property';
 const FIELD_MIDDLEWARE = 'graphql:field_resolver_middleware';
 
@@ -64,18 +65,23 @@ function reportDroppedEvent(error: unknown, context: ExecutionContext): void {
   new Logger('Distributed').error(`${handler} failed on an event. ${error.message}`);
 }
 
-// Global interceptors miss two kinds of handler, either of which may call a locked service. So their classes get the
+// Global interceptors miss some kinds of handler, either of which may call a locked service. So their classes get the
 // metadata that a decorator would have written.
 
 const covered = new WeakSet<object>();
 
-/** Message handlers in a hybrid application. Call it before `connectMicroservice`, which reads their interceptors. */
+/**
+ * Message handlers in a hybrid application, and gateways before Nest 12. Call it before `connectMicroservice`, which reads
+ * their interceptors.
+ */
 export function coverMessageHandlers(discovery: DiscoveryService): void {
-  for (const { metatype } of discovery.getControllers()) {
-    if (!metatype || covered.has(metatype)) continue;
-    if (!methodsOf(metatype.prototype).some((method) => Reflect.getMetadata(MESSAGE_HANDLER, method))) continue;
-    covered.add(metatype);
-    UseInterceptors(requestPipeline())(metatype);
+  const controllers = discovery
+    .getControllers()
+    .filter(({ metatype }) => methodsOf(metatype?.prototype).some((method) => Reflect.getMetadata(MESSAGE_HANDLER, method)));
+  const gateways = discovery.getProviders().filter(({ metatype }) => metatype && Reflect.getMetadata(GATEWAY, metatype));
+  for (const { metatype } of [...controllers, ...gateways]) {
+    if (!covered.has(metatype!)) UseInterceptors(requestPipeline())(metatype!);
+    covered.add(metatype!);
   }
 }
 
