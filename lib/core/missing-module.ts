@@ -6,5 +6,7 @@ export const IMPORT_THE_MODULE =
 
 /** For a service made with `new`, or listed in `providers`, as Nest's own message for a missing module suggests. */
 export function madeByHand(service: string): NotBoundError {
-  return new NotBoundError(`${service} can't be made with new or listed in providers. To inject it, ${IMPORT_THE_MODULE}.`);
+  return new NotBoundError(
+    `${service} can't be made with new or listed in providers. To inject it, ${IMPORT_THE_MODULE}.`,
+  );
 }

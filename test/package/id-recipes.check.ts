@@ -50,21 +50,36 @@ beforeAll(async () => {
   });
 });
 
-test.each(Object.entries(SET_UPS))('the recipe with %s stores an id whole, and an upsert gives it again', async (sku, setUp) => {
-  const { code } = blocksOf('docs/guides/ids.md').find((block) => block.language === 'js' && block.code.includes(sku))!;
-  app.write(
-    `${sku}.ts`,
-    `import { createDistributed, memory } from 'nestjs-distributed/core';
+test.each(Object.entries(SET_UPS))(
+  'the recipe with %s stores an id whole, and an upsert gives it again',
+  async (sku, setUp) => {
+    const { code } = blocksOf('docs/guides/ids.md').find(
+      (block) => block.language === 'js' && block.code.includes(sku),
+    )!;
+    app.write(
+      `${sku}.ts`,
+      `import { createDistributed, memory } from 'nestjs-distributed/core';
     ${setUp}
     const { ids } = await createDistributed({ strategy: memory() });
     const sku = '${sku}';
     ${code}
     console.log(JSON.stringify(order));
     process.exit();`,
-  );
-  await app.run(['npx', 'tsc', '--strict', '--skipLibCheck', '--module', 'nodenext', '--target', 'es2022', `${sku}.ts`]);
-  const upsert = async () => JSON.parse(await app.run(['node', `${sku}.js`], { DATABASE_URL: database.url }));
-  const [first, second] = [await upsert(), await upsert()];
-  expect([first, second]).toEqual([{ id: expect.stringMatching(/^\d{18,19}$/), sku }, first]);
-  expect(await database.query(`SELECT * FROM orders WHERE sku = '${sku}'`)).toEqual([first]);
-});
+    );
+    await app.run([
+      'npx',
+      'tsc',
+      '--strict',
+      '--skipLibCheck',
+      '--module',
+      'nodenext',
+      '--target',
+      'es2022',
+      `${sku}.ts`,
+    ]);
+    const upsert = async () => JSON.parse(await app.run(['node', `${sku}.js`], { DATABASE_URL: database.url }));
+    const [first, second] = [await upsert(), await upsert()];
+    expect([first, second]).toEqual([{ id: expect.stringMatching(/^\d{18,19}$/), sku }, first]);
+    expect(await database.query(`SELECT * FROM orders WHERE sku = '${sku}'`)).toEqual([first]);
+  },
+);

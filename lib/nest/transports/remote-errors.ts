@@ -26,7 +26,8 @@ export function hasAnswer(error: unknown): error is DistributedError {
 
 /** Turns one of our errors into the transport's, with ours as its `cause`. Any other error is returned as it is. */
 export async function remoteError(error: unknown, transport: string, request: RequestState): Promise<unknown> {
-  if (!hasAnswer(error) || (transport !== 'rpc' && transport !== 'ws')) return httpOrGraphqlError(error, transport, request);
+  if (!hasAnswer(error) || (transport !== 'rpc' && transport !== 'ws'))
+    return httpOrGraphqlError(error, transport, request);
   const body = answerBody(error, request);
   try {
     const exception =

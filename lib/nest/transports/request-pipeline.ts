@@ -77,8 +77,12 @@ const covered = new WeakSet<object>();
 export function coverMessageHandlers(discovery: DiscoveryService): void {
   const controllers = discovery
     .getControllers()
-    .filter(({ metatype }) => methodsOf(metatype?.prototype).some((method) => Reflect.getMetadata(MESSAGE_HANDLER, method)));
-  const gateways = discovery.getProviders().filter(({ metatype }) => metatype && Reflect.getMetadata(GATEWAY, metatype));
+    .filter(({ metatype }) =>
+      methodsOf(metatype?.prototype).some((method) => Reflect.getMetadata(MESSAGE_HANDLER, method)),
+    );
+  const gateways = discovery
+    .getProviders()
+    .filter(({ metatype }) => metatype && Reflect.getMetadata(GATEWAY, metatype));
   for (const { metatype } of [...controllers, ...gateways]) {
     if (!covered.has(metatype!)) UseInterceptors(requestPipeline())(metatype!);
     covered.add(metatype!);

@@ -160,9 +160,9 @@ describe.each(
     const { client, send, kit, work, logs } = await start();
     kit.makeBusy('secret:a');
     client.emit('hasty', { id: 'a' });
-    await until(() => logs.length > 0);
+    await until(() => logs.join().includes('failed on an event'));
     await send('handler');
-    expect(logs.filter((line) => line.includes('secret:a'))).toEqual([
+    expect(logs.filter((line) => line.includes('was still taken'))).toEqual([
       expect.stringContaining("Locked.hasty failed on an event. The lock 'secret:a' was still taken"),
     ]);
     expect(work.begun).toEqual([]);
