@@ -1,20 +1,8 @@
 import { InvalidOptionsError } from '../../core/errors.js';
 import { requireBinding } from '../binding/binding.js';
+import type { DecoratedMethod } from '../integrations/integration.js';
 
-/** One use of one of this package's decorators. @internal */
-export interface DecoratedMethod {
-  /** Such as `'@WithLock'`. */
-  readonly decorator: string;
-  readonly name: string | symbol;
-  /** The prototype that declares the method. */
-  readonly target: object;
-  /** For messages: `@WithLock on Orders.place`. */
-  readonly where: string;
-  /** As the user gave it: a template, a list of them, or a function. */
-  readonly template: unknown;
-  /** As the user gave them. */
-  readonly options: unknown;
-}
+export type { DecoratedMethod };
 
 const METHODS = Symbol('Decorated methods');
 

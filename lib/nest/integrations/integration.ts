@@ -1,4 +1,17 @@
-import type { DecoratedMethod } from '../decorators/decorated-methods.js';
+/** One use of one of this package's decorators. */
+export interface DecoratedMethod {
+  /** Such as `'@WithLock'`. */
+  readonly decorator: string;
+  readonly name: string | symbol;
+  /** The prototype that declares the method. */
+  readonly target: object;
+  /** For messages: `@WithLock on Orders.place`. */
+  readonly where: string;
+  /** As the user gave it: a template, a list of them, or a function. */
+  readonly template: unknown;
+  /** As the user gave them. */
+  readonly options: unknown;
+}
 
 /** A provider or controller whose class has methods with this package's decorators. */
 export interface DecoratedProvider {

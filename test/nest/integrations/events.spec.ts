@@ -179,7 +179,8 @@ test("a lazy module's emitter is covered too", async () => {
   const emitter = (await app.get(LazyModuleLoader).load(() => Lazy)).get<EventEmitter2>('emitter');
   emitter.on('x', async () => await orders.add('listener'));
   await orders.add('sender', () => emitter.emit('x'));
-  await until(() => orders.total === 2, 5000);
+  await until(() => orders.ended.length === 2, 5000);
+  expect(orders.total).toBe(2);
 });
 
 test('providers that throw when they are read, frozen ones and automatic mocks are left alone', async () => {
