@@ -5,17 +5,18 @@ import { expect, test } from '@jest/globals';
 const CORE = `
   createDistributed CreateDistributedOptions Distributed DistributedLogger DistributedOptions Duration
   LockService Lock LockKey LockOptions LockDefaults LOCK_CHANNELS LockEvent
-  OnceOptions Lease LeaseOptions fenceSchema FenceDialect FenceOptions
+  OnceOptions OnceResult onceSchema OnceTransactionOptions TransactionOptions Lease LeaseOptions fenceSchema FenceDialect FenceOptions
   SnowflakeService SnowflakeOptions SnowflakeBits ParsedSnowflake snowflakePresets isSnowflake
   DistributedError DistributedErrorCode LockTimeoutError LockLostError BackendUnavailableError ShuttingDownError
   WorkerIdUnavailableError ClockMovedBackwardsError InvalidLockKeyError InvalidIdError InvalidOptionsError NotBoundError
   ResultNotStoredError KeyReusedError NotRevokedError
-  memory Strategy StrategyContext Capability Backend LockRequest Ticket TicketObserver LockState LockHolder ListOptions RevokeOptions ListedLock`;
+  memory Strategy StrategyContext Capability Backend LockRequest Ticket TicketObserver LockState LockHolder ListOptions RevokeOptions ListedLock
+  Results Leases TickRecords Turns Operating RecordChange Finding`;
 const EXPORTS = {
   'lib/core.ts': CORE,
   'lib/index.ts': `${CORE}
     DistributedModule DistributedHealthIndicator DistributedHealth WithLock Once WhileLeader LeaderOptions LockInterceptor
-    ParseSnowflakePipe`,
+    ParseSnowflakePipe Idempotent IdempotentOptions OncePerTick OncePerTickOptions Tick`,
   'lib/redis.ts': 'redis RedisStrategyOptions redlock RedlockOptions RedisAddress RedisClient',
   'lib/zookeeper.ts': 'zookeeper ZooKeeperOptions',
   'lib/postgres.ts': 'postgres PostgresOptions postgresSchema',

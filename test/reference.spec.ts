@@ -22,7 +22,7 @@ const PAGES = {
 };
 /** The strategy contract, which its doc comments define, and what only Nest, OpenTelemetry or we ourselves call. */
 const NOT_FOR_USERS =
-  /^(Strategy|StrategyContext|Backend|LockRequest|Ticket|TicketObserver|RedisClient|LockInterceptor|DistributedInstrumentation)\.|^ParseSnowflakePipe\.transform$/;
+  /^(Strategy|StrategyContext|Backend|LockRequest|Ticket|TicketObserver|Results|Leases|TickRecords|Turns|Operating|Finding|RedisClient|LockInterceptor|DistributedInstrumentation)\.|^ParseSnowflakePipe\.transform$/;
 
 /** The words that a page sets as code. */
 const codeIn = (...pages: string[]) =>

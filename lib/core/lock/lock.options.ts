@@ -102,6 +102,12 @@ export function checkLockOptions(where: string, value: unknown = {}, known = ALL
   return options;
 }
 
+export function areSame(some: CheckedOptions, others: CheckedOptions): boolean {
+  for (const name in some) if (some[name as OptionName] !== others[name as OptionName]) return false;
+  for (const name in others) if (!(name in some)) return false;
+  return true;
+}
+
 /** Asks for a lock in place of `Backend.request`, for a layer that has the server do more in the same step. */
 export type RequestSender = (backend: Backend, request: LockRequest, observer: TicketObserver) => Ticket;
 

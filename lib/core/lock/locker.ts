@@ -10,7 +10,7 @@ import { checkKeys, quote } from './keys.js';
 import { holdWhileConsumed } from './lazy-results/lazy-result.js';
 import { entryHeldBy, LockKeeper } from './lock-keeper.js';
 import { CallLock } from './lock.js';
-import { lockSettings, type CheckedOptions, type LockSettings, type RequestSender } from './lock.options.js';
+import { areSame, lockSettings, type CheckedOptions, type LockSettings, type RequestSender } from './lock.options.js';
 import { mayBePostponed, postponedUntil, transactionLeft, unattended } from './nesting.js';
 import { RELEASE_TIMEOUT } from './release.js';
 import { MAX_WAITERS, tooManyWaiters, Wait } from './wait.js';
@@ -39,6 +39,7 @@ export class Locker {
       if (this.#keyLocks.size === 0) this.#wakeShutdown?.();
     },
   };
+  #lastSettings: LockSettings | undefined;
   #wakeShutdown: (() => void) | undefined;
   /** How many events and calls that nobody awaits are waiting or running. */
   #unattended = 0;
@@ -56,11 +57,13 @@ export class Locker {
     alarms.onResume = () => this.#keyLocks.toArray().forEach((keyLock) => keyLock.isHeld(performance.now()));
   }
 
+  /** The calls of a burst mostly have the same options, and then share one object while they wait. */
   settings(options: CheckedOptions): LockSettings {
+    if (this.#lastSettings && areSame(this.#lastSettings.own, options)) return this.#lastSettings;
     const settings = lockSettings(options, this.defaults, this.strategies);
-    return settings.callsPerTurn > 1
-      ? { ...settings, sender: this.inTurns(settings.strategy, settings.callsPerTurn) }
-      : settings;
+    const { strategy, callsPerTurn } = settings;
+    return (this.#lastSettings =
+      callsPerTurn > 1 ? { ...settings, sender: this.inTurns(strategy, callsPerTurn) } : settings);
   }
 
   /** The lock of the innermost handler that is running. */
