@@ -120,6 +120,14 @@ describe('a missing standby', () => {
     expect(waiter.heard).not.toContain('held');
   });
 
+  test('is a problem for check', async () => {
+    const { backend } = await stage(server).backend();
+    await loseStandby();
+    expect(await backend.operating!.check()).toContainEqual(
+      expect.objectContaining({ check: 'replicas', status: 'problem' }),
+    );
+  });
+
   test('grants nothing when an administrator cancels the wait', async () => {
     const { ask } = await stage(server).backend();
     await loseStandby();

@@ -170,7 +170,7 @@ describe('time', () => {
     }
   });
 
-  test('a holder whose lease has ended is not renewed, though nobody took the key', async () => {
+  test('a holder whose ttl has run out is not renewed, though nobody took the key', async () => {
     const a = await stage(server).backend();
     const { ticket, heard } = await a.hold('key', { ttl: 50 });
     await until(async () => (await a.backend.inspect('key')).holders.length === 0);
