@@ -98,7 +98,7 @@ export class Connection {
     return [results].flat().findLast(({ rows }) => rows.length > 0)?.rows[0]![0] ?? null;
   }
 
-  /** Ends it at once, even while a look-up or the server hangs. */
+  /** Ends it at once, even while DNS or the server hangs. */
   close(failure = new ConnectionFailure(`The connection to ${this.server} was closed.`)): void {
     if (this.failure) return;
     this.failure = failure;
