@@ -10,6 +10,8 @@ export interface Action {
 /** What stands for the token of a grant that was revoked, and of one that has become a lease. */
 export const REVOKED = -1;
 export const LEASED = 0;
+/** The answer to the first release of a grant that the server no longer has. */
+export const GONE = -2;
 /** The answer to a look-up that must be sent again, because the reply had no more room for results. */
 export const LATER = 'later';
 
@@ -29,6 +31,7 @@ const PLACES: Record<string, [Kind, list: string]> = {
   ask: ['locks', 'asks'],
   advance: ['locks', 'changes'],
   keep: ['locks', 'changes'],
+  reserve: ['locks', 'changes'],
   revoke: ['locks', 'changes'],
   'make lease': ['locks', 'changes'],
   'change lease': ['locks', 'changes'],
@@ -82,8 +85,7 @@ export function decodeBatch(actions: readonly Action[], { answers, grants }: Bat
   for (const [request, token, process] of grants ?? []) if (process === 0) granted.set(request, token);
   let next = 0;
   const answerTo = ({ action, request }: Action): unknown => {
-    if (action === 'release') return null;
-    if (action === 'ask' || action === 'renew') return granted.get(request) ?? null;
+    if (action === 'ask' || action === 'renew' || action === 'release') return granted.get(request) ?? null;
     return answers![next++] ?? (action === 'ask unless result' ? granted.get(request) : null) ?? null;
   };
   return { answers: actions.map(answerTo), granted: granted as Map<number, number> };

@@ -12,6 +12,7 @@ interface StoredState {
     readonly expiresAt: number;
     readonly host: string | null;
     readonly pid: number;
+    readonly turn: boolean;
   }[];
   readonly waiting: number;
 }
@@ -50,12 +51,13 @@ async function* states(steps: StepQueue, prefix: string, awaited: boolean): Asyn
 
 function stateOf({ holders, waiting }: StoredState): LockState {
   return {
-    holders: holders.map(({ kind, token, since, expiresAt, host, pid }) => ({
+    holders: holders.map(({ kind, token, since, expiresAt, host, pid, turn }) => ({
       kind,
       ...(host !== null && { host: fromHex(host), pid }),
       since: new Date(since),
       expiresAt: new Date(expiresAt),
       fencingToken: token,
+      ...(turn && { turn }),
     })),
     waiting,
   };

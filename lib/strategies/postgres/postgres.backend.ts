@@ -12,6 +12,7 @@ import type {
   Ticket,
   TicketObserver,
   TickRecords,
+  Turns,
 } from '../../core/strategy.js';
 import { clearTimeout, setTimeout } from '../shared/real-time.js';
 import { CommandConnection, type CommandOwner } from './command-connection.js';
@@ -70,6 +71,8 @@ export class PostgresBackend implements Backend, TicketOwner, StepQueueOwner, Co
       return new Map(records.map(([key, record]) => [fromHex(key.slice(this.#namespace.length)), fromHex(record)]));
     },
   };
+
+  readonly turns: Turns = { reserve: (holder, count) => (holder as PostgresTicket).reserve(count) };
 
   readonly operating: Operating = {
     list: (prefix, limit) => list(this.steps, this.#namespace, toHex(prefix), limit),

@@ -11,7 +11,7 @@ export function postgres(options: PostgresOptions): Strategy {
   const settings = readOptions(options);
   return {
     name: 'postgres',
-    offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke', 'ticks'],
+    offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke', 'ticks', 'turns'],
     async connect(context) {
       if (settings.needsNamespace && context.namespace === undefined) {
         throw new InvalidOptionsError(

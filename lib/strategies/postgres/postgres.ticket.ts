@@ -1,6 +1,6 @@
 import type { BackendUnavailableError } from '../../core/errors.js';
 import type { LockRequest, Results, Ticket, TicketObserver } from '../../core/strategy.js';
-import { LEASED, REVOKED, type Action } from './batch.js';
+import { GONE, LEASED, REVOKED, type Action } from './batch.js';
 import { fromHex, toHex } from './encoding.js';
 import type { Lane, Step, StepQueue } from './step-queue.js';
 
@@ -25,6 +25,8 @@ export class PostgresTicket implements Ticket {
   #pending: Step | undefined;
   #mayBeOnServer = false;
   #inOutage = false;
+  /** Whether a step was sent that lets the grant's row end before the release. */
+  #handedOn = false;
 
   constructor(
     readonly id: number,
@@ -63,7 +65,13 @@ export class PostgresTicket implements Ticket {
   }
 
   async makeLease(secret: string, ms: number): Promise<boolean> {
+    this.#handedOn = true;
     return (await this.#asHolder({ action: 'make lease', secret, ms })) !== null;
+  }
+
+  async reserve(count: number): Promise<number | undefined> {
+    const first = await this.#asHolder({ action: 'reserve', count });
+    return first === null ? undefined : Number(first);
   }
 
   async readResult(): Promise<string | undefined> {
@@ -72,6 +80,7 @@ export class PostgresTicket implements Ticket {
   }
 
   store(result: string, ms: number, release: boolean): ReturnType<Results['store']> {
+    this.#handedOn ||= release;
     return new Promise((resolve, failed) =>
       this.owner.steps.add('holders', {
         action: { action: 'store result', key: this.key, request: this.id, ms, value: toHex(result), release },
@@ -89,10 +98,12 @@ export class PostgresTicket implements Ticket {
     );
   }
 
-  async release(): Promise<void> {
+  async release(): Promise<'gone' | void> {
+    const held = this.#state === 'granted' && !this.#handedOn;
     this.#end();
-    if (this.#mayBeOnServer)
-      await this.owner.steps.run('holders', { action: 'release', key: this.key, request: this.id });
+    if (!this.#mayBeOnServer) return undefined;
+    const action = { action: 'release', key: this.key, request: this.id, held };
+    return (await this.owner.steps.run<number | null>('holders', action)) === GONE ? 'gone' : undefined;
   }
 
   /** The server has granted it, for a ttl that began after `since`. It may be told so more than once. */

@@ -137,6 +137,31 @@ describe('a broken connection', () => {
   });
 });
 
+describe('a release', () => {
+  test('ends the call in LOCK_LOST if its row was deleted, alone or beside other releases', async () => {
+    const { schema, start } = stage(server);
+    const { locks } = await start();
+    const rob = () => server.query(`DELETE FROM ${schema}.lock_holders WHERE key = '/robbed'`);
+    await expect(locks.withLock('robbed', rob)).rejects.toMatchObject({ code: 'LOCK_LOST' });
+    const { hold } = await stage(server).backend(server.port, { schema });
+    const holders = [await hold('z'), await hold('robbed'), await hold('a')];
+    await rob();
+    expect(await Promise.all(holders.map(({ ticket }) => ticket.release()))).toEqual([undefined, 'gone', undefined]);
+  });
+
+  test('does not say that the grant was gone if its own first attempt removed it', async () => {
+    const { count, backend } = stage(server);
+    const proxy = await Proxy.start(server.port);
+    const { ticket } = await (await backend(proxy.port)).hold('key');
+    proxy.drop('replies');
+    const released = ticket.release();
+    await until(async () => (await count('lock_holders')) === 0);
+    proxy.reset();
+    proxy.heal();
+    expect(await released).toBeUndefined();
+  });
+});
+
 describe('time', () => {
   test('a grant that is read late counts from before it was made', async () => {
     const { backend, untilListening } = stage(server);

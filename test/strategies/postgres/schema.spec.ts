@@ -37,7 +37,7 @@ test('a change to the SQL comes with a new version, or it would reach no existin
   const sql = postgresSchema();
   expect([/version (\d+)/.exec(sql)![1], createHash('sha256').update(sql).digest('hex').slice(0, 16)]).toEqual([
     '2',
-    '22fc086c4bc00ec6',
+    '73a031fa7fe24f5f',
   ]);
 });
 
@@ -92,6 +92,18 @@ describe('a database of version 1', () => {
     });
     const { 1: token } = await oldSteps(schema, { asks: [{ ...oldAsk('key', 1), again: true }] });
     expect(token).toBeGreaterThan(lock.fencingToken);
+  });
+
+  test("gives its instances a token above all that a turn has reserved, though the server's clock is behind them", async () => {
+    const { schema, backend } = stage(server);
+    await server.query(
+      `${version1(schema)}; SELECT setval('${schema}.lock_tokens', ${(Date.now() + 3_600_000) * 1000})`,
+    );
+    const ours = await backend();
+    const { ticket } = await ours.hold('key');
+    const first = await ours.backend.turns!.reserve(ticket, 999);
+    await ticket.release();
+    expect((await oldSteps(schema, { asks: [oldAsk('key', 1)] }))[1]).toBeGreaterThanOrEqual(first! + 999);
   });
 
   test('with migrate: false is left alone, and the error says what is missing and which SQL adds it', async () => {

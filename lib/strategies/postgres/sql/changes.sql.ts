@@ -1,6 +1,9 @@
 import { LONGEST_ADVANCE } from './queue.sql.js';
 
 const MINE = 'key = the_key AND process = caller AND request = step.request';
+/** The last token that a turn has reserved, for the row `h` of lock_holders. */
+export const lastToken = (s: string): string =>
+  `(SELECT last_token FROM ${s}.lock_details d WHERE d.key = h.key AND d.process = h.process AND d.request = h.request)`;
 const STANDS = 'held_until IS NOT NULL AND greatest(held_until, kept_until) > moment';
 
 /** How many bytes of results one batch returns, apart from the last result. Renewals wait while an answer is on its way. */
@@ -12,11 +15,11 @@ const replaceRecord = (table: string): string => `
           ON CONFLICT (key) DO UPDATE SET record = excluded.record RETURNING 'done' INTO outcome;
       END IF;`;
 
-/** The rarer steps: holdAtLeast, leases, revoking, results and records. */
+/** The rarer steps: holdAtLeast, turns, leases, revoking, results and records. */
 export const changeFunctions = (s: string, f: string): string => `
 -- Runs the steps in order. An outcome is null where a step changed nothing. The grants are as advance returns them.
 CREATE OR REPLACE FUNCTION ${f}change(
-  caller bigint, steps jsonb, moment timestamptz, OUT outcomes text[], OUT handed bigint[]
+  caller bigint, steps jsonb, moment timestamptz, OUT outcomes text[], OUT handed bigint[], OUT needs_flush boolean
 ) LANGUAGE plpgsql AS $$
 DECLARE
   step record;
@@ -24,9 +27,10 @@ DECLARE
   the_key bytea;
   expiry timestamptz;
   outcome text;
+  last_reserved bigint;
 BEGIN
   FOR step IN SELECT * FROM jsonb_to_recordset(steps) AS (
-    action text, key text, request bigint, ms float8, token bigint, value text, expected text, secret text
+    action text, key text, request bigint, ms float8, token bigint, value text, expected text, secret text, count bigint
   ) LOOP
     the_key := decode(step.key, 'hex');
     expiry := moment + step.ms * interval '1 millisecond';
@@ -40,6 +44,18 @@ BEGIN
     WHEN 'keep' THEN
       UPDATE ${s}.lock_holders SET kept_until = greatest(kept_until, expiry)
         WHERE ${MINE} AND ${STANDS} AND NOT revoked RETURNING 'done' INTO outcome;
+
+    WHEN 'reserve' THEN
+      INSERT INTO ${s}.lock_details AS d (key, process, request, check_at, last_token)
+        SELECT key, process, request, moment, token + step.count FROM ${s}.lock_holders
+        WHERE ${MINE} AND ${STANDS} AND NOT revoked
+        ON CONFLICT (key, process, request) DO UPDATE SET last_token = coalesce(d.last_token + step.count, excluded.last_token)
+        RETURNING last_token INTO last_reserved;
+      outcome := last_reserved - step.count + 1;
+      -- Uses the tokens up. To set the sequence could take it back, past those that other keys have drawn meanwhile.
+      WHILE ${f}next_token() < last_reserved LOOP END LOOP;
+      -- Once the clock has passed them, not even a crash brings them back.
+      IF last_reserved >= ${f}millis(clock_timestamp()) * 1000 THEN needs_flush := true; END IF;
 
     WHEN 'make lease' THEN
       UPDATE ${s}.lock_holders SET kind = 'lease', held_until = NULL, kept_until = expiry, unread_by = NULL
@@ -69,7 +85,8 @@ BEGIN
     WHEN 'revoke' THEN
       FOR holder IN
         UPDATE ${s}.lock_holders h SET revoked = true, unread_by = process, kept_until = '-infinity'
-        WHERE key = the_key AND token = coalesce(step.token, token) AND greatest(held_until, kept_until) > moment
+        WHERE key = the_key AND greatest(held_until, kept_until) > moment
+          AND coalesce(step.token, token) BETWEEN token AND coalesce(${lastToken(s)}, token)
         RETURNING process, request, token, (SELECT listener FROM ${s}.lock_processes p WHERE p.process = h.process)
       LOOP
         outcome := concat_ws(' ', outcome, holder.token);
@@ -102,6 +119,7 @@ BEGIN
     END CASE;
 
     outcomes := array_append(outcomes, outcome);
+    IF step.action NOT IN ('advance', 'reserve') THEN needs_flush := true; END IF;
   END LOOP;
 END $$;
 

@@ -1,3 +1,4 @@
+import { lastToken } from './changes.sql.js';
 import { CHANNEL } from './tables.sql.js';
 
 /** The steps that wait for no key. Each gives JSON. */
@@ -46,7 +47,8 @@ BEGIN
         'since', ${f}millis(granted_at),
         'expiresAt', ${f}millis(greatest(held_until, kept_until)),
         'host', encode(host, 'hex'),
-        'pid', pid
+        'pid', pid,
+        'turn', ${lastToken(s)} IS NOT NULL
       )
       FROM ${s}.lock_holders h LEFT JOIN ${s}.lock_processes p ON p.process = h.process AND held_until > moment
       WHERE key = the_key AND greatest(held_until, kept_until) > moment ORDER BY token

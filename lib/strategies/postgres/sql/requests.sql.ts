@@ -3,10 +3,10 @@ const ENDS = 'greatest(held_until, kept_until)';
 
 /** The JSON array `steps` as rows. */
 const STEPS = `(
-      SELECT decode(key, 'hex') AS key, request, ms * interval '1 millisecond' AS ttl, kind, max_holders, queue, again, n
+      SELECT decode(key, 'hex') AS key, request, ms * interval '1 millisecond' AS ttl, kind, max_holders, queue, again, held, n
       FROM ROWS FROM (jsonb_to_recordset(steps) AS (
-        key text, request bigint, ms float8, kind text, max_holders bigint, queue boolean, again boolean
-      )) WITH ORDINALITY AS given (key, request, ms, kind, max_holders, queue, again, n)
+        key text, request bigint, ms float8, kind text, max_holders bigint, queue boolean, again boolean, held boolean
+      )) WITH ORDINALITY AS given (key, request, ms, kind, max_holders, queue, again, held, n)
     )`;
 
 /**
@@ -15,7 +15,7 @@ const STEPS = `(
  */
 export const requestFunctions = (s: string, f: string): string => `
 -- These three return a [request, token, process] for each request that they grant or renew, as advance does. In place of the
--- token, -1 says that the grant was revoked, and 0 that it has become a lease.
+-- token, -1 says that the grant was revoked, 0 that it has become a lease, and -2 that its first release didn't find it.
 CREATE OR REPLACE FUNCTION ${f}ask(caller bigint, steps jsonb, moment timestamptz)
 RETURNS bigint[] LANGUAGE plpgsql AS $$
 DECLARE
@@ -90,9 +90,10 @@ DECLARE
   the_key bytea;
   grants bigint[];
 BEGIN
-  SELECT array_agg((SELECT ctid FROM ${s}.lock_holders h WHERE ${HOLDER})),
+  SELECT array_agg(address), array_agg(ARRAY[request, -2, 0]) FILTER (WHERE address IS NULL AND held AND again IS NULL),
     array_agg(DISTINCT key) FILTER (WHERE (SELECT true FROM ${s}.lock_waiters WHERE key = step.key LIMIT 1))
-    INTO addresses, awaited FROM ${STEPS} step;
+    INTO addresses, grants, awaited
+    FROM (SELECT *, (SELECT ctid FROM ${s}.lock_holders h WHERE ${HOLDER}) AS address FROM ${STEPS} step OFFSET 0) step;
   DELETE FROM ${s}.lock_holders WHERE ctid = ANY (addresses) AND (kept_until IS NULL OR kept_until <= moment);
   GET DIAGNOSTICS removed = ROW_COUNT;
   -- The others are waiters, or keys that stay taken.

@@ -66,7 +66,8 @@ BEGIN
     moment := clock_timestamp();
     IF ${has('renewals')} THEN grants := ${f}renew(caller, batch -> 'renewals', moment); END IF;
     IF ${has('changes')} THEN
-      SELECT grants || handed, outcomes INTO grants, answers FROM ${f}change(caller, batch -> 'changes', moment);
+      SELECT grants || handed, outcomes, c.needs_flush INTO grants, answers, unflushed
+        FROM ${f}change(caller, batch -> 'changes', moment) c;
     END IF;
     IF ${has('releases')} THEN grants := grants || ${f}release(caller, batch -> 'releases', moment); END IF;
     IF ${has('lookUps')} THEN
@@ -75,8 +76,7 @@ BEGIN
     IF asks <> '[]' THEN grants := grants || ${f}ask(caller, asks, moment); END IF;
     reply := to_json(answers);
     -- A crash may undo a release or a place in a queue. A process that listens notices the crash, and repeats its releases.
-    needs_flush := grants IS NOT NULL OR ${has('changes')} OR unflushed
-      OR (its_listener IS NULL AND ${has('releases')});
+    needs_flush := grants IS NOT NULL OR unflushed OR (its_listener IS NULL AND ${has('releases')});
   END IF;
   reply := json_build_object('now', ${f}millis(moment), 'answers', reply, 'grants', grants);
 EXCEPTION WHEN OTHERS THEN

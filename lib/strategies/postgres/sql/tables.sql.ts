@@ -70,6 +70,7 @@ CREATE TABLE IF NOT EXISTS ${s}.lock_details (
   request bigint NOT NULL,
   check_at timestamptz NOT NULL,
   forgotten boolean NOT NULL DEFAULT false,
+  last_token bigint,
   secret bytea,
   key bytea NOT NULL,
   PRIMARY KEY (key, process, request)
