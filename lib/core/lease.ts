@@ -49,13 +49,14 @@ export async function takeLease(locker: Locker, name: unknown, options: unknown)
   strategy.require('lease');
   // If this process dies before its grant has become the lease, the key is taken for no longer than the lease would last.
   const grantTtl = Math.min(usual.ttl, Math.max(ttl, 1000));
-  const settings = { ...usual, ttl: grantTtl, awaitRelease: false, label: 'lease', askedAt: performance.now() };
+  const settings = { ...usual, ttl: grantTtl, awaitRelease: false, label: 'lease' };
+  const askedAt = performance.now();
 
   const secret = randomBytes(16).toString('base64url');
   const hash = textHash(secret);
 
   for (let attempt = 1; ; attempt++) {
-    const lock = (await locker.run(key, { ...settings, underWay: attempt > 1 })) as CallLock;
+    const lock = (await locker.run(key, attempt > 1 ? { ...settings, askedAt, underWay: true } : settings)) as CallLock;
     const { fencingToken } = lock;
     const keyLock = lock.keyLockOf(key);
     const expiresAt = Date.now() + ttl;

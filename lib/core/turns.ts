@@ -3,22 +3,22 @@ import { LinkedQueue, type QueueItem } from './linked-queue.js';
 import type { RequestSender } from './lock/lock.options.js';
 import { Release } from './lock/release.js';
 import type { ConnectedStrategy } from './server/connected-strategy.js';
-import type { LockRequest, Ticket, TicketObserver } from './strategy.js';
+import type { Backend, LockRequest, Ticket, TicketObserver } from './strategy.js';
 
 /** No further call begins in a turn that is this many milliseconds old. */
 const LONGEST_TURN = 25;
 
-const lines = new WeakMap<ConnectedStrategy, Map<string, Line>>();
+const lines = new WeakMap<Backend, Map<string, Line>>();
 
 /**
  * Has a process's calls for one key share one place in the server's queue, and up to `size` of them one grant. To the lock it
  * looks like a server, so each call keeps its own wait, signal, watchdog and transaction. A call that tries once goes alone.
  */
 export function inTurns(strategy: ConnectedStrategy, size: number): RequestSender {
-  if (!lines.has(strategy)) lines.set(strategy, new Map());
-  const byKey = lines.get(strategy)!;
   return (backend, request, observer) => {
     if (!request.queue) return backend.request(request, observer);
+    if (!lines.has(backend)) lines.set(backend, new Map());
+    const byKey = lines.get(backend)!;
     let line = byKey.get(request.key);
     if (!line) byKey.set(request.key, (line = new Line(strategy, () => byKey.delete(request.key))));
     return line.join(request, size, observer);
@@ -163,7 +163,9 @@ class Turn implements TicketObserver {
     const granted = this.#grantedAt > 0;
     this.#state = 'over';
     // The last call's release has had its turn in the scheduler, so only a repeat needs one.
-    return this.ticket!.release().catch(() => void new Release(this.line.strategy, this.request.key, this.ticket!, granted, () => {}));
+    return this.ticket!.release().catch(
+      () => void new Release(this.line.strategy, this.request.key, this.ticket!, granted, () => {}),
+    );
   }
 
   held(token: number, since: number, ttl: number): void {

@@ -58,6 +58,7 @@ export class Acquisition {
 
     for (const { keyLock, outer } of entries)
       if (!keyLock.begun) keyLock.begin(now, settings.maxHold, inHandler || outer !== undefined);
+    this.#keeper?.granted();
     // An array that grew by `push` keeps room for 16 more, and its copy has none.
     return new CallLock(wait, settings, entries.splice(0), wait.frame, tracer);
   }
@@ -157,7 +158,10 @@ export class Acquisition {
     this.#joint = undefined;
     for (const entry of this.#entries.splice(index)) {
       // A transaction keeps only what has been handed to a handler.
-      if (entry.keyLock.listener === this.wait) void entry.keyLock.release(false);
+      if (entry.outer && entry.keyLock.listener === this.wait) {
+        void entry.keyLock.release(false);
+        entry.wakeAll();
+      }
       void entry.end(false);
     }
   }

@@ -20,6 +20,8 @@ export interface Frame {
 /** What the call chain needs to know of a `LockKeeper`. */
 export interface Keeper {
   readonly ending: Milestone;
+  /** Once it has ended without a commit: why. */
+  readonly failure: { error: unknown } | undefined;
   /** Runs `work` in the async context from before the keeper began. */
   runOutside<T>(work: () => T): T;
 }
@@ -46,6 +48,8 @@ export class Milestone {
 export class Branch implements Frame {
   readonly awaited = new Milestone();
   settled = false;
+  /** Whether it was given up with its transaction, in which case nobody need handle its error. */
+  dropped = false;
 
   constructor(private caller: Frame | undefined) {}
 
@@ -58,15 +62,37 @@ export class Branch implements Frame {
   }
 }
 
-/** The start of a chain of its own. It still has the async context of the transaction that it `left`, if there was one. */
+/** The start of a chain of its own. */
 export class Task implements Frame {
   readonly outer = undefined;
   readonly over = false;
+  /** The outermost transaction whose async context it still has. */
+  readonly left: Keeper | undefined;
+  /** The outermost of those that were open when it began. */
+  readonly leftOpen: Keeper | undefined;
 
-  constructor(
-    readonly patient: boolean,
-    readonly left: Keeper | undefined,
-  ) {}
+  constructor(readonly patient: boolean) {
+    for (let frame = currentFrame(); frame; frame = live(frame.outer)) {
+      const task = frame instanceof Task ? frame : undefined;
+      const open = frame.keeper ?? task?.leftOpen;
+      this.left = frame.keeper ?? task?.left ?? this.left;
+      if (open && !open.ending.passed) this.leftOpen = open;
+    }
+  }
+}
+
+/** An event that stays inside its caller's locks. */
+class Patient implements Frame {
+  readonly over = false;
+  readonly patient = true;
+  #outer = currentFrame();
+
+  /** Skipping its own kind keeps a loop of events that each emit the next from growing the chain. */
+  get outer(): Frame | undefined {
+    let outer = live(this.#outer);
+    while (outer instanceof Patient) outer = live(outer.#outer);
+    return (this.#outer = outer);
+  }
 }
 
 // One store serves all applications, since each further one slows every promise. A frame knows whose it is.
@@ -103,24 +129,16 @@ export function within<T>(frame: Frame | undefined, work: () => T): T {
  * whichever call created them, and a listener must not re-enter that call's lock.
  */
 export function detached<T>(work: () => T): T {
-  const left = outermostKeeper();
-  return chain.run(left && new Task(false, left), work);
+  const task = currentFrame() && new Task(false);
+  return chain.run(task?.left && task, work);
 }
 
 /** Runs `work` as an event: it re-enters no lock, and its outermost one waits for as long as it takes. */
 export function asEvent<T>(work: () => T): T {
-  return chain.run(new Task(true, outermostKeeper()), work);
+  return chain.run(new Task(true), work);
 }
 
 /** Gives `work` the wait of an event, and leaves it inside its caller's locks. */
 export function patiently<T>(work: () => T): T {
-  const frame = currentFrame();
-  return frame?.patient ? work() : chain.run({ outer: frame, over: false, patient: true }, work);
-}
-
-function outermostKeeper(): Keeper | undefined {
-  let keeper: Keeper | undefined;
-  for (let frame = currentFrame(); frame; frame = live(frame.outer))
-    keeper = frame.keeper ?? (frame instanceof Task ? frame.left : undefined) ?? keeper;
-  return keeper;
+  return chain.run(new Patient(), work);
 }

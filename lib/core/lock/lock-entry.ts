@@ -37,6 +37,16 @@ export class LockEntry {
     return this.#inner !== undefined && this.#inner.size > 0;
   }
 
+  /** The request for the key has been given up. Every call that has entered it meanwhile is woken, to ask for itself. */
+  wakeAll(): void {
+    if (this.outer) return this.outer.wakeAll();
+    const entries: LockEntry[] = [this];
+    for (const entry of entries) {
+      entry.onTurn?.();
+      for (const inner of entry.#inner?.toArray() ?? []) entries.push(inner);
+    }
+  }
+
   /** Call once. If that frees the key, it returns the release, unless that isn't to be `awaited`. */
   end(awaited: boolean): Promise<void> | undefined {
     this.#ended = true;

@@ -1,7 +1,7 @@
 import { AsyncResource } from 'node:async_hooks';
 import { LockLostError } from '../errors.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
-import { awaiting, currentFrame, Milestone, nearest, type Frame, type Keeper } from './call-chain.js';
+import { awaiting, Branch, currentFrame, live, Milestone, type Frame, type Keeper } from './call-chain.js';
 import type { KeyLock } from './key-lock.js';
 import { LockEntry } from './lock-entry.js';
 import { CallLock } from './lock.js';
@@ -13,13 +13,18 @@ import type { LockSettings } from './lock.options.js';
  */
 export class LockKeeper implements Keeper {
   readonly ending = new Milestone();
+  readonly firstGrant = new Milestone();
+  failure: { error: unknown } | undefined;
   readonly #outside = new AsyncResource('DistributedTransaction');
-  #caller = currentFrame();
+  /** The frames that it began in. A lock among them still counts if its handler has ended because it was lost. */
+  readonly #callers: Frame[] = [];
   #entries: Map<ConnectedStrategy, Map<string, LockEntry>> | undefined;
   #loss: { why: string; keys: readonly string[] } | undefined;
 
   /** `around` is a transaction that goes on keeping this one's locks after it. */
-  constructor(private readonly around?: LockKeeper) {}
+  constructor(private readonly around?: LockKeeper) {
+    for (let frame = currentFrame(); frame; frame = live(frame.outer)) this.#callers.push(frame);
+  }
 
   /** The keeper of the locks that are taken in `frame`. */
   static of(frame: Frame | undefined): LockKeeper | undefined {
@@ -30,14 +35,7 @@ export class LockKeeper implements Keeper {
 
   /** Who else keeps its locks. A transaction that doesn't await this one keeps none of them. */
   get heir(): LockKeeper | undefined {
-    for (let frame = this.around && awaiting(this.#caller); frame; frame = awaiting(frame.outer))
-      if (frame.keeper === this.around) return this.around;
-    return undefined;
-  }
-
-  /** Whether it has been granted a lock. */
-  get holds(): boolean {
-    return !this.#granted().next().done;
+    return this.around && this.#awaiters.some(({ keeper }) => keeper === this.around) ? this.around : undefined;
   }
 
   /** The keys that it has been granted. */
@@ -51,25 +49,34 @@ export class LockKeeper implements Keeper {
     if (!loss) return;
     throw new LockLostError(`${loss.why} Its transaction was not committed. Work outside it may have happened.`, {
       keys: loss.keys,
-      nested: nearest(this.#caller, (frame) => frame instanceof CallLock) !== undefined,
+      nested: this.#awaiters.some((frame) => frame instanceof CallLock),
     });
   }
 
   /**
-   * Releases its locks, but not those that a call is still using. It resolves to an error if a release shows that the
-   * lock had been lost, which the commit could not know.
+   * Releases its locks, but not those that a call is still using. After a `failure` the calls that still wait in it are given up.
+   * After a commit it resolves to an error if a lock has been lost since the check, or its release shows that.
    */
-  end(): Promise<LockLostError | undefined> | undefined {
+  end(failure?: { error: unknown }): Promise<LockLostError | undefined> | undefined {
     if (this.ending.passed) return undefined;
     const entries = [...(this.#entries?.values() ?? [])].flatMap((byKey) => [...byKey.values()]);
-    this.#entries = this.#caller = undefined;
+    const lostInCommit = this.#lostKey();
+    this.#entries = undefined;
+    this.#callers.length = 0;
+    this.failure = failure;
     this.ending.pass();
     if (entries.length === 0) return undefined;
     return Promise.all(entries.map((entry) => entry.end(true))).then(() => {
-      const lost = entries.find(({ keyLock }) => keyLock.lossAtRelease)?.keyLock;
+      const lost = lostInCommit ?? entries.find(({ keyLock }) => keyLock.lossAtRelease)?.keyLock;
       const fate = 'Its transaction has been committed, perhaps beside another holder: check before repeating it.';
-      return lost && new LockLostError(`${lost.loss} ${fate}`, { keys: [lost.request.key] });
+      return lost && !failure ? new LockLostError(`${lost.loss} ${fate}`, { keys: [lost.request.key] }) : undefined;
     });
+  }
+
+  /** A call in it has been granted its keys. */
+  granted(): void {
+    this.firstGrant.pass();
+    this.heir?.granted();
   }
 
   runOutside<T>(work: () => T): T {
@@ -83,8 +90,9 @@ export class LockKeeper implements Keeper {
   keep(keyLock: KeyLock, outer: LockEntry | undefined): LockEntry | undefined {
     if (this.ending.passed) return outer;
     const { strategy, request } = keyLock;
-    const byKey = (this.#entries ??= new Map()).get(strategy) ?? new Map<string, LockEntry>();
+    const byKey: Map<string, LockEntry> = (this.#entries ??= new Map()).get(strategy) ?? new Map<string, LockEntry>();
     const entry = new LockEntry(keyLock, outer);
+    void byKey.get(request.key)?.end(false);
     this.#entries.set(strategy, byKey.set(request.key, entry));
     return entry;
   }
@@ -100,10 +108,20 @@ export class LockKeeper implements Keeper {
     this.#loss ??= { why, keys };
   }
 
+  get #awaiters(): Frame[] {
+    const unawaited = this.#callers.findIndex((frame) => frame instanceof Branch && !frame.awaited.passed);
+    return unawaited < 0 ? this.#callers : this.#callers.slice(0, unawaited);
+  }
+
+  #lostKey(): KeyLock | undefined {
+    if (this.#entries) for (const keyLock of this.#granted()) if (!keyLock.isHeld(performance.now())) return keyLock;
+    return undefined;
+  }
+
   #findLoss(): { why: string; keys: readonly string[] } | undefined {
-    for (const keyLock of this.#granted())
-      if (!keyLock.isHeld(performance.now())) return { why: keyLock.loss!, keys: [keyLock.request.key] };
-    for (let frame = awaiting(this.#caller); frame; frame = awaiting(frame.outer)) {
+    const lost = this.#lostKey();
+    if (lost) return { why: lost.loss!, keys: [lost.request.key] };
+    for (const frame of this.#awaiters) {
       if (frame.keeper instanceof LockKeeper) return frame.keeper.#findLoss() ?? this.#loss;
       if (frame instanceof CallLock && frame.loss !== undefined) return { why: frame.loss, keys: frame.keys };
     }

@@ -11,7 +11,7 @@ import { holdWhileConsumed } from './lazy-results/lazy-result.js';
 import { entryHeldBy, LockKeeper } from './lock-keeper.js';
 import { CallLock } from './lock.js';
 import { areSame, lockSettings, type CheckedOptions, type LockSettings, type RequestSender } from './lock.options.js';
-import { mayBePostponed, postponedUntil, transactionLeft, unattended } from './nesting.js';
+import { mayBePostponed, noteAcquired, postponedUntil, transactionLeft, unattended } from './nesting.js';
 import { RELEASE_TIMEOUT } from './release.js';
 import { MAX_WAITERS, tooManyWaiters, Wait } from './wait.js';
 
@@ -41,8 +41,8 @@ export class Locker {
   };
   #lastSettings: LockSettings | undefined;
   #wakeShutdown: (() => void) | undefined;
-  /** How many events and calls that nobody awaits are waiting or running. */
-  #unattended = 0;
+  /** When each of the events and calls that nobody awaits began, while it waits or runs. */
+  readonly #unattended = new LinkedQueue<number>();
   /** The methods that have been reported for leaving a nested call behind. */
   readonly #reported = new Set<string>();
 
@@ -102,7 +102,7 @@ export class Locker {
     if (!this.#serves(frame)) throw shuttingDown();
     const full = this.#waits.size >= MAX_WAITERS;
     // The waiters may well be waiting for this call's caller, so it still gets whatever it needn't wait for.
-    if (full && !nested && !LockKeeper.of(frame)?.holds) throw tooManyWaiters({ keys, nested });
+    if (full && !nested && !LockKeeper.of(frame)?.firstGrant.passed) throw tooManyWaiters({ keys, nested });
     return new Wait(keys, nested, settings, frame, full, this.#waits);
   }
 
@@ -110,18 +110,25 @@ export class Locker {
    * Waits up to `timeout` ms for the calls that are under way now, and for events, while it goes on serving new calls. A lock
    * that was acquired before `since` is held for the application's whole life, so it is not waited for.
    */
-  letHoldersFinish(since: number, timeout: number): Promise<void> {
-    const now = performance.now();
-    const isAtWork = ({ askedAt, begun, inHandler }: KeyLock): boolean =>
-      begun && askedAt <= now && (inHandler || askedAt >= since);
-    return this.#until(() => this.#unattended === 0 && !this.#keyLocks.toArray().some(isAtWork), timeout);
+  async letHoldersFinish(since: number, timeout: number): Promise<void> {
+    const deadline = performance.now() + timeout;
+    // The second round is for the events that the first one's calls emit. Waiting for all that come would never end.
+    for (let round = 0; round < 2; round++) {
+      const now = performance.now();
+      const isAtWork = ({ askedAt, begun, inHandler }: KeyLock): boolean =>
+        begun && askedAt <= now && (inHandler || askedAt >= since);
+      await this.#until(
+        () => !(this.#unattended.first! <= now) && !this.#keyLocks.toArray().some(isAtWork),
+        deadline - now,
+      );
+    }
   }
 
   /** Rejects the waiters, and gives the holders and events `timeout` ms to finish. Handlers may still take further locks. */
   async close(timeout: number): Promise<void> {
     this.state = 'draining';
     this.#rejectWaiters();
-    await this.#until(() => this.#unattended === 0 && this.#keyLocks.size === 0, timeout);
+    await this.#until(() => this.#unattended.size + this.#keyLocks.size === 0, timeout);
     this.state = 'closed';
     this.#rejectWaiters();
     for (const keyLock of this.#keyLocks.toArray()) keyLock.abandon();
@@ -136,7 +143,7 @@ export class Locker {
   ) {
     const left = transactionLeft(frame);
     const wait = this.admit(keys, settings);
-    this.#unattended++;
+    const counted = this.#unattended.join(performance.now());
     try {
       // An `await` reaches our promise one microtask after the call, so this lets it.
       await undefined;
@@ -147,24 +154,33 @@ export class Locker {
       wait.throwIfOver();
     } finally {
       wait.end();
-      this.#unattended--;
+      this.#unattended.leave(counted);
     }
     const proceed = (): Promise<T> => within(frame, () => this.#count(frame, call));
-    return left()?.runOutside(proceed) ?? proceed();
+    const keeper = left((error) => {
+      settings.strategy.logger.warn(
+        `A call for ${quote(keys[0])} did not run: nothing awaited it, and the transaction that made it was rolled back.`,
+      );
+      throw error;
+    });
+    return keeper ? keeper.runOutside(proceed) : proceed();
   }
 
   #count<T>(frame: Frame | undefined, call: () => Promise<T>): Promise<T> {
     if (!unattended(frame)) return call();
     const running = call();
-    this.#unattended++;
-    return running.finally(() => --this.#unattended === 0 && this.#wakeShutdown?.());
+    const counted = this.#unattended.join(performance.now());
+    return running.finally(() => {
+      this.#unattended.leave(counted);
+      if (this.#unattended.size === 0) this.#wakeShutdown?.();
+    });
   }
 
   /** While the server has too much to answer, a new call is nothing but its `Wait`. */
   #schedule(keys: readonly string[], settings: LockSettings, handler?: Handler, tracer?: CallTracer): Promise<unknown> {
     const wait = this.admit(keys, settings);
     const { scheduler } = settings.strategy;
-    const isNew = !wait.nested && !settings.underWay && !LockKeeper.of(wait.frame)?.holds;
+    const isNew = !wait.nested && !settings.underWay && !wait.keeper?.firstGrant.passed;
     if (!isNew || scheduler.room('new') > 0) return this.#run(wait, handler, tracer);
     return wait.holdBack().then(this.#run.bind(this, wait, handler, tracer));
   }
@@ -185,7 +201,7 @@ export class Locker {
     }
     if (frame) nearest(frame, (each) => each.granted)?.granted!();
     tracer?.granted();
-    if (!handler) return lock;
+    if (!handler) return (noteAcquired(frame, lock), lock);
 
     let outcome: { result: unknown } | { cause: unknown };
     try {
@@ -239,7 +255,10 @@ export class Locker {
 
   #serves(frame: Frame | undefined): boolean {
     if (this.state !== 'draining') return this.state === 'open';
-    return frame !== undefined && Boolean(this.current(frame) ?? unattended(frame) ?? LockKeeper.of(frame)?.holds);
+    return (
+      frame !== undefined &&
+      Boolean(this.current(frame) ?? unattended(frame) ?? LockKeeper.of(frame)?.firstGrant.passed)
+    );
   }
 
   #rejectWaiters(): void {

@@ -40,7 +40,12 @@ class BranchPromise<T> extends Promise<T> {
   }
 
   static of<T>(branch: Branch | undefined, source: Promise<T>): Promise<T> {
-    const promise = new BranchPromise<T>((resolve, reject) => void source.then(resolve, reject));
+    const promise: BranchPromise<T> = new BranchPromise<T>((resolve, reject) => {
+      source.then(resolve, (error: unknown) => {
+        if (branch?.dropped) Promise.prototype.then.call(promise, undefined, () => {});
+        reject(error);
+      });
+    });
     promise.#branch = branch;
     return promise;
   }
@@ -87,7 +92,7 @@ export function postponedUntil(
       else if (notHeld.length < wanted.length) end = lock.handlerEnd;
     } else if (frame.keeper && !branch) ownTransaction = true;
     else if (!ownTransaction)
-      end = (frame.keeper ?? (frame.patient && frame instanceof Task ? frame.left : undefined))?.ending;
+      end = (frame.keeper ?? (frame.patient && frame instanceof Task ? frame.leftOpen : undefined))?.ending;
     if (end && !end.passed) return branch ? [end, branch.awaited] : [end];
   }
   return undefined;
@@ -95,14 +100,21 @@ export function postponedUntil(
 
 /**
  * For a call that is made in `frame`: a function that tells, when the call begins, which transaction it has to step out of.
- * That is one whose async context it has, but which has ended, or which it was detached from.
+ * That is one whose async context it has, but which has ended, or which it was detached from. It calls `giveUp` if one
+ * was rolled back, since the call would otherwise do a part of that transaction's work.
  */
-export function transactionLeft(frame: Frame | undefined): () => Keeper | undefined {
+export function transactionLeft(frame: Frame | undefined): (giveUp: (error: unknown) => never) => Keeper | undefined {
   const keepers: Keeper[] = [];
+  const made = nearest(frame, (each) => each instanceof Branch);
   const first = nearest(frame, (each) => each instanceof Task || encloses(each));
   if (first instanceof Task) return () => first.left;
   for (frame = first; frame; frame = live(frame.outer)) if (frame.keeper) keepers.push(frame.keeper);
-  return () => keepers.findLast(({ ending }) => ending.passed);
+  return (giveUp) => {
+    const failure = keepers.find((keeper) => keeper.failure)?.failure;
+    if (!failure) return keepers.findLast(({ ending }) => ending.passed);
+    if (made instanceof Branch) made.dropped = true;
+    return giveUp(failure.error);
+  };
 }
 
 /**
@@ -112,8 +124,18 @@ export function transactionLeft(frame: Frame | undefined): () => Keeper | undefi
 export function unattended(frame: Frame | undefined): Frame | undefined {
   let event: Frame | undefined;
   for (frame = live(frame); frame && !(frame instanceof Branch); frame = live(frame.outer)) {
-    if (frame instanceof CallLock || (frame.keeper instanceof LockKeeper && frame.keeper.holds)) return undefined;
+    if (frame instanceof CallLock || (frame.keeper instanceof LockKeeper && frame.keeper.firstGrant.passed))
+      return undefined;
     if (frame.patient) event = frame;
   }
-  return frame ?? event;
+  const cause = frame ?? event;
+  return cause && acquired.get(cause)?.held ? undefined : cause;
+}
+
+/** A lock from `acquire` is no frame, but an event that holds one must not wait for ever either. */
+const acquired = new WeakMap<Frame, CallLock>();
+
+export function noteAcquired(frame: Frame | undefined, lock: CallLock): void {
+  const cause = unattended(frame);
+  if (cause) acquired.set(cause, lock);
 }

@@ -39,7 +39,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
   #deadline: number;
   /** Whether it waits for as long as it takes, since nobody would hear that it gave up. */
   #patient = false;
-  #stopWatchingBranch: (() => void) | undefined;
+  #unlisten: (() => void)[] | undefined;
   /** Its permit from the scheduler, between its turn and its first request. */
   #permit = -1;
   #contended = false;
@@ -71,7 +71,8 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
     this.startedAt = settings.askedAt ?? performance.now();
     this.#registration = waits.join(this);
     this.#deadline = this.startedAt + (full ? 0 : settings.wait);
-    this.keeper = frame && LockKeeper.of(frame);
+    const keeper = (this.keeper = frame && LockKeeper.of(frame));
+    if (keeper) this.#on(keeper.ending, () => keeper.failure && this.cancel(() => keeper.failure!.error));
     if (frame && !full && settings.own.wait === undefined && settings.own.onBusy !== 'skip') this.#bePatient();
     if (settings.signal) listenTo(settings.signal, this);
   }
@@ -161,7 +162,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
     this.settings.strategy.alarms.clear(this);
     if (this.settings.signal) stopListeningTo(this.settings.signal, this);
     if (this.#hangUp) stopListeningTo(this.#hangUp, this);
-    this.#stopWatchingBranch?.();
+    this.#unlisten?.forEach((unlisten) => unlisten());
     this.#verdict ??= ignore;
   }
 
@@ -238,14 +239,19 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
     return nearest(this.frame, (frame) => frame.hangUp);
   }
 
-  /** A call that is awaited after all has its usual wait from then on. */
+  /** It has its usual wait from the moment that it is awaited after all, or that its transaction holds another key. */
   #bePatient(): void {
     const cause = unattended(this.frame);
     if (!cause && !this.#patient) return;
+    if (!this.#patient && this.keeper) this.#on(this.keeper.firstGrant, () => this.#bePatient());
     this.#patient = cause !== undefined;
     this.#deadline = cause ? Infinity : performance.now() + this.settings.wait;
-    if (cause instanceof Branch) this.#stopWatchingBranch = cause.awaited.listen(() => this.#bePatient());
+    if (cause instanceof Branch) this.#on(cause.awaited, () => this.#bePatient());
     if (!cause && this.key !== '') this.#setAlarm(performance.now());
+  }
+
+  #on(milestone: Milestone, listener: () => void): void {
+    (this.#unlisten ??= []).push(milestone.listen(listener));
   }
 
   #endGrace(now: number): void {

@@ -235,7 +235,11 @@ class OnceCall {
   /** It returns nothing to the locker, which would keep the lock for a result that is a stream. */
   async #runHandler(lock: CallLock): Promise<void> {
     this.#group.taken();
-    running.set(lock, lock.keyLockOf(this.key));
+    const keyLock = lock.keyLockOf(this.key);
+    running.set(lock, keyLock);
+    // A handler that hangs after a loss must not keep the others from a key that is free.
+    const stepAside = (): void => this.#group.leave(this.#caller);
+    (keyLock.watchers ??= new Set()).add(stepAside);
     let result: unknown;
     try {
       result = await this.handler(lock);
@@ -244,6 +248,7 @@ class OnceCall {
       return;
     } finally {
       running.delete(lock);
+      keyLock.watchers.delete(stepAside);
     }
     this.#outcome = await this.#store(lock, result);
   }

@@ -6,6 +6,7 @@ import type { Alarms } from './alarms.js';
 import { TimeoutLog } from './timeout-log.js';
 import { backOff } from './back-off.js';
 import { PendingBackend } from './pending-backend.js';
+import { RecoveringError } from './recovery.js';
 import { Scheduler, type Priority } from './scheduler.js';
 
 /** A key's waiters that ask within this many milliseconds of each other share one ping. Past so many keys, all do. */
@@ -105,7 +106,7 @@ export class ConnectedStrategy {
           this.failing = false;
           settle();
         } catch (error) {
-          if (error instanceof BackendUnavailableError) this.noteFailure();
+          if (error instanceof BackendUnavailableError && !(error instanceof RecoveringError)) this.noteFailure();
           fail(error);
         }
         scheduler.giveBack(priority, permit);

@@ -3,6 +3,8 @@ import { describe, expect, test } from '@jest/globals';
 import { Injectable } from '@nestjs/common';
 import { memory, WithLock, type LockService } from 'nestjs-distributed';
 import { defer, firstValueFrom, from, lastValueFrom, mergeMap, timer } from 'rxjs';
+import { currentFrame, patiently } from '../../../lib/core/lock/call-chain.js';
+import { whenAwaited } from '../../../lib/core/lock/nesting.js';
 import { startApp } from '../../support/app.js';
 import { gate, sleep, until } from '../../support/time.js';
 
@@ -179,6 +181,22 @@ test.each<[string, (inner: Call, orders: Orders) => unknown]>([
 ])('a nested call gets in at once through %s', async (_, shape) => {
   const { orders } = await shop();
   expect(await orders.around(() => shape(() => orders.inner(), orders))).toBe('inside');
+});
+
+test('a loop of events that each start the next, inside a lock, keeps the chain short', async () => {
+  const { locks } = await shop();
+  const depths = gate<number>();
+  const round = (left: number): void =>
+    void patiently(() =>
+      whenAwaited(async () => {
+        await Promise.resolve();
+        if (left > 0) return round(left - 1);
+        let depth = 0;
+        for (let frame = currentFrame(); frame; frame = frame.outer) depth++;
+        depths.open(depth);
+      }),
+    );
+  expect(await locks.withLock('key', () => (round(200), depths.opened))).toBeLessThan(10);
 });
 
 test('a helper that nobody awaits keeps the key until it ends, and its method is reported once', async () => {

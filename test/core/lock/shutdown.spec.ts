@@ -1,8 +1,9 @@
 import { expect, jest, test } from '@jest/globals';
 import { Injectable, Module } from '@nestjs/common';
 import { createDistributed, LockService, memory, SnowflakeService } from 'nestjs-distributed';
+import { asEvent } from '../../../lib/core/lock/call-chain.js';
 import { startApp } from '../../support/app.js';
-import { gate } from '../../support/time.js';
+import { gate, sleep, until } from '../../support/time.js';
 import { hang, pass, scriptedApp, watch } from './scripted.js';
 
 const shuttingDown = { code: 'SHUTTING_DOWN' };
@@ -19,6 +20,19 @@ test('waiters and newcomers are refused, while a running handler still gets furt
   expect(await holder).toMatch(/^\d+$/);
   await closed;
   expect(() => ids.nextId()).toThrow(expect.objectContaining(shuttingDown));
+});
+
+test('events that keep coming neither use up shutdownTimeout nor lose their locks', async () => {
+  const consumer = { provide: 'consumer', useValue: { onApplicationShutdown: () => clearInterval(timer) } };
+  const { app, locks } = await startApp({ shutdownTimeout: '1h' }, { providers: [consumer] });
+  const outcomes = new Set<string>();
+  let sent = 0;
+  const emit = () => asEvent(() => locks.withLock(`${sent++}`, () => sleep(20, 'ran')).catch(({ code }) => code));
+  const timer = setInterval(() => void emit().then((outcome) => outcomes.add(outcome)), 5);
+  await until(() => outcomes.size > 0);
+  await app.close();
+  await sleep(1);
+  expect([...outcomes]).toEqual(['ran']);
 });
 
 test("other modules' shutdown hooks still get locks and ids", async () => {

@@ -116,6 +116,14 @@ test('a holder that has lost its lock stores nothing, and is told with its resul
   expect(await locks.once('key', never, { keep })).toBe('fresh');
 });
 
+test('a runner that hangs after it has lost its lock keeps nobody in its process from the key', async () => {
+  const { locks } = await instance();
+  await runner(locks);
+  const follower = locks.once('key', () => 'next', { keep });
+  await locks.revoke('key');
+  expect(await follower).toBe('next');
+});
+
 test('a result that the server turns down is given to no waiter', async () => {
   const { locks, around } = await instance();
   around.store = async () => (delete around.store, 'lost');
