@@ -20,6 +20,7 @@ export async function typeOrmTransactional(url: string): Promise<Library> {
     metadata: { providers: [{ provide: connectionName, useValue: source }] },
     Transactional: (name) => ambient.Transactional({ connectionName, propagation: propagations[name] }),
     query: (sql) => source.query(sql),
+    beginDirectly: (work) => source.transaction(work),
     close: () => source.destroy(),
   };
 }
@@ -36,6 +37,7 @@ export async function nestjsCls(url: string): Promise<Library> {
     metadata: { imports: [DatabaseModule, ClsModule.forRoot({ plugins: [plugin] })] },
     Transactional: (name) => Transactional(connectionName, propagations[name]),
     query: (sql) => TransactionHost.getInstance<TransactionalAdapterTypeOrm>(connectionName).tx.query(sql),
+    beginDirectly: (work) => source.transaction(work),
     close: () => source.destroy(),
   };
 }

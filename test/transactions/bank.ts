@@ -17,6 +17,8 @@ export interface Library {
   query(sql: string): Promise<any[]>;
   /** Reads a counter and writes it back one higher, for a library that has its own way. */
   increment?(name: string): Promise<void>;
+  /** Begins a transaction on the data source itself, which the decorators know nothing of. */
+  beginDirectly?(work: Work): Promise<unknown>;
   close?(): Promise<unknown>;
 }
 

@@ -64,6 +64,10 @@ describe('libraries', () => {
       expect(await play('commandLosesLock')).toEqual({ outcome: 'LOCK_LOST', total: 0, payments: 0 });
     });
 
+    test('a lock in a transaction that is begun past the decorators is kept for the ambient one', async () => {
+      expect(await play('addsPastTheDecorators')).toMatchObject({ total: 3 });
+    });
+
     test('a method that goes back to the outer of two data sources stores its result there, or is refused', async () => {
       expect(await play('backToOuter')).toMatchObject(
         library === 'typeorm-transactional'

@@ -74,6 +74,12 @@ export class Transaction implements Frame {
     return this.source.id === id || this.layer?.id === id;
   }
 
+  /** Whether a new transaction of `source` takes its place. One that is begun past an ambient layer leaves it ambient. */
+  isReplacedBy(source: Source<unknown>): boolean {
+    if (this.layer) return this.layer.id === source.id;
+    return this.source.id === source.id && (!this.source.joinsUnseen || source.joinsUnseen === true);
+  }
+
   checkCommit(): void {
     if (this.refusal) throw this.refusal;
     this.keeper.assertHeld();
@@ -112,11 +118,11 @@ export function currentTransaction(): Transaction | undefined {
  */
 export function queryOf(transaction: Transaction | undefined, who: string, remedy: string, byHand: string): RunSql {
   const mayBeMeant = (other: Transaction): boolean =>
-    other.source.joinsUnseen === true && !other.belongsTo(transaction!.source.id) && !other.suspended;
+    other.source.joinsUnseen === true && !other.isReplacedBy(transaction!.source) && !other.suspended;
   let problem: string;
   if (!transaction) problem = `is outside any transaction that the module sees. ${remedy}`;
   else if (findTransaction(transaction.outer, mayBeMeant))
-    problem = "is in transactions on two data sources, and can't tell which is meant. Call it in only one";
+    problem = "is in two transactions, and can't tell which is meant. Call it in only one";
   else if (transaction.query) return transaction.query;
   else problem = "can't run SQL in this transaction. Give locks.transaction() its option query";
   throw new InvalidOptionsError(
@@ -138,9 +144,9 @@ export async function runTransaction<Tx>(
   // Read now, since a library may lose the async context on the way to its callback.
   const outer = currentFrame();
   const delegated = outer instanceof Delegation ? outer : undefined;
-  // A locked method may also write to a transaction around this one that is on another data source, so that one
-  // goes on keeping the locks.
-  const around = delegated ?? findTransaction(outer, (found) => !found.belongsTo(source.id));
+  // A locked method may also write to a transaction around this one, such as that of another data source. That one
+  // then goes on keeping the locks.
+  const around = delegated ?? findTransaction(outer, (found) => !found.isReplacedBy(source));
   const keeper = new LockKeeper(around?.keeper);
   const delegation = source.delegates ? new Delegation(outer, keeper, source) : undefined;
   let own: Transaction | undefined;
