@@ -1,8 +1,6 @@
 import { AsyncResource } from 'node:async_hooks';
 import { describe, expect, jest, test } from '@jest/globals';
-import { Redis } from 'ioredis';
-import { memory, type DistributedOptions } from 'nestjs-distributed';
-import { redis } from 'nestjs-distributed/redis';
+import { memory, type DistributedOptions, type Strategy } from 'nestjs-distributed';
 import { startApp } from '../support/app.js';
 import { onCleanup } from '../support/cleanup.js';
 import { gate, sleep, until } from '../support/time.js';
@@ -88,13 +86,21 @@ export function frameCases(urls: Record<string, string>) {
   });
 
   test('a loss that only the release shows is reported, and the error says that the transaction has committed', async () => {
-    const { bank, pay, locks } = await open(typeOrm(urls.postgres!), { strategy: redis({ url: urls.redis }) });
-    const [{ name, payments }, admin] = [await counter(), new Redis(urls.redis!)];
-    onCleanup(() => admin.disconnect());
-    const robbed = bank.transaction(async () => {
-      await locks.withLock(name, () => pay(name));
-      await admin.del(await admin.keys(`*${name}*`));
-    });
+    // A server that finds, at each release, that the lock is no longer there.
+    const real = memory();
+    const connect: Strategy['connect'] = async (...args) => {
+      const backend = await real.connect(...args);
+      const request = backend.request.bind(backend);
+      backend.request = (...given) => {
+        const ticket = request(...given);
+        const release = ticket.release.bind(ticket);
+        return Object.assign(ticket, { release: () => release().then(() => 'gone' as const) });
+      };
+      return backend;
+    };
+    const { bank, pay, locks } = await open(typeOrm(urls.postgres!), { strategy: { ...real, connect } });
+    const { name, payments } = await counter();
+    const robbed = bank.transaction(() => locks.withLock(name, () => pay(name)));
     await expect(robbed).rejects.toMatchObject({
       code: 'LOCK_LOST',
       message: expect.stringMatching(/has been committed/),
