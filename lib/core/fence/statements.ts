@@ -26,7 +26,7 @@ export function fenceSchema(dialect: FenceDialect, table: string = FENCE_TABLE):
 
 const COLUMNS = '(key_hash, generation, token, exclusive_token, used_at)';
 
-/** Records each key's token, and fails if a later holder has recorded its own. */
+/** Records each key's token, and fails if a later holder has recorded its own. @internal */
 export async function recordTokens(
   table: Table,
   keys: readonly FencedKey[],
@@ -50,6 +50,7 @@ RETURNING ${limitIdleTime(ttl)} AS answer`);
 /**
  * Whether MySQL shows this transaction the data as it was before an exclusive holder of these keys committed. A locking
  * read gives the rows as they are, and a plain one gives them as the transaction's snapshot has them.
+ * @internal
  */
 export async function hasStaleSnapshot(table: Table, keys: readonly FencedKey[]): Promise<boolean> {
   // This locks the rows without changing them. A locking read of a missing row would lock a gap, and so other keys.

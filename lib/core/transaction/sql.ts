@@ -12,7 +12,6 @@ export type RunSql = (sql: string) => PromiseLike<unknown>;
 /** A transaction may sit idle for its lock's ttl, but at least this long, so that a short ttl doesn't end a healthy one. */
 const MIN_IDLE_LIMIT = 5000;
 
-/** @internal */
 export function dialectOf(name: string, value: unknown): FenceDialect {
   return oneOf(name, value, ['postgres', 'mysql']);
 }
