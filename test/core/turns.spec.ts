@@ -3,7 +3,7 @@ import { createDistributed, memory, type Lock, type Strategy } from 'nestjs-dist
 import { onCleanup } from '../support/cleanup.js';
 import { EVERY_STRATEGY } from '../support/every-strategy.js';
 import { strategyOf } from '../support/strategy-spec.js';
-import { gate, sleep, until } from '../support/time.js';
+import { sleep, until } from '../support/time.js';
 
 const turns = { callsPerTurn: 4 };
 const ignore = () => {};
@@ -62,22 +62,23 @@ describe.each(['memory', 'redis', 'postgres'])('turns on %s', (name) => {
 
   test("are revoked by the running call's own token, and those behind it queue again", async () => {
     const server = await serverOf(name);
-    const [{ locks }, operator] = [await instance(server), await instance(server)];
-    // A turn can run out of time before its second call, so the test takes the first call that shares a grant.
-    const sharing = gate<Lock>();
-    let found = false;
-    const work = async (lock: Lock) => {
-      const [holder] = (await operator.locks.inspect('key')).holders;
-      if (found || holder!.fencingToken === lock.fencingToken) return 'ran';
-      found = true;
-      expect(holder!.turn).toBe(true);
-      sharing.open(lock);
-      await until(() => lock.signal.aborted);
+    const [{ locks, sent }, operator] = [await instance(server), await instance(server)];
+    let [lastRequest, revoked] = [0, undefined as Promise<number> | undefined];
+    // A turn can run out of time before its second call, so the test takes the first call that does share a grant.
+    const work = async ({ fencingToken, signal }: Lock) => {
+      if (revoked || lastRequest !== (lastRequest = sent.requests)) return 'ran';
+      expect((await operator.locks.inspect('key')).holders).toMatchObject([{ turn: true }]);
+      revoked = operator.locks.revoke('key', { fencingToken });
+      await until(() => signal.aborted);
     };
-    const calls = Array.from({ length: 40 }, () => locks.withLock('key', work, turns).catch(({ code }) => code));
-    const { fencingToken } = await sharing.opened;
-    expect(await operator.locks.revoke('key', { fencingToken })).toBe(1);
-    expect((await Promise.all(calls)).filter((outcome) => outcome !== 'ran')).toEqual(['LOCK_LOST']);
+    const outcomes: unknown[] = [];
+    await until(async () => {
+      outcomes.push(
+        ...(await Promise.all([1, 2, 3, 4].map(() => locks.withLock('key', work, turns).catch(({ code }) => code)))),
+      );
+      return revoked !== undefined;
+    });
+    expect([await revoked, outcomes.filter((outcome) => outcome !== 'ran')]).toEqual([1, ['LOCK_LOST']]);
   });
 });
 
