@@ -1,28 +1,38 @@
 import { types } from 'node:util';
+import type { ContextId } from '@nestjs/core';
 import type { Wrapper } from './container.js';
 import { hasMethods, probe, wrapInstance } from './integrations/integration.js';
 
 // Nest calls no hook when a boot fails, and often leaves the user no application to close. Our connections would then
 // keep the process alive. These functions only listen: every result and every error passes through as it is.
 
-type Signal = Wrapper['settlementSignal'];
+/** Nest's record of a singleton. The promise is set when Nest begins to make the object, and resolves to any error. */
+type Host = { donePromise?: Promise<unknown> };
 
 /** Calls `onFailure` if Nest fails to make one of these while it creates the application. */
 export function watchConstruction(wrappers: Wrapper[], onFailure: () => void): void {
   for (const wrapper of wrappers) {
-    const listen = (signal: Signal): void =>
-      void signal?.asPromise().then((error) => error && failsTheBoot(wrapper, error) && onFailure());
-    listen(wrapper.settlementSignal);
-    if (wrapper.settlementSignal) continue;
-    // Nest sets the field when it begins to make the object, which for a controller is after its module's providers.
-    Object.defineProperty(wrapper, 'settlementSignal', {
+    const listen = (done: Host['donePromise']): void =>
+      void done?.then((error) => error && failsTheBoot(wrapper, error) && onFailure());
+    // The signal outlasts a failure, which the host doesn't, but the first releases of Nest 10 have no signal.
+    const host = wrapper.settlementSignal ? { donePromise: wrapper.settlementSignal.asPromise() } : hostOf(wrapper);
+    listen(host?.donePromise);
+    if (!host || host.donePromise) continue;
+    // A controller, for one, is begun only after its module's providers have been made.
+    Object.defineProperty(host, 'donePromise', {
       configurable: true,
-      set(value: Signal) {
-        Object.defineProperty(wrapper, 'settlementSignal', { value, writable: true, enumerable: true });
+      set(value: Host['donePromise']) {
+        Object.defineProperty(host, 'donePromise', { value, writable: true, enumerable: true });
         listen(value);
       },
     });
   }
+}
+
+/** Nest doesn't export the singletons' context id, but the getter of `instance` asks for the host by it. */
+function hostOf(wrapper: Wrapper): Host | undefined {
+  const getInstanceByContextId = (id: ContextId) => ({ instance: wrapper.getInstanceByContextId(id) });
+  return probe(() => Reflect.get(wrapper, 'instance', { getInstanceByContextId }));
 }
 
 /** The constructor of a scoped provider runs for a request, and its error is that request's. */

@@ -34,8 +34,8 @@ export function coverGuardClasses(container: NestContainer): void {
 }
 
 /** The global guards, and those that were made with `new` for `@UseGuards`. */
-export function coverGuardObjects(discovery: DiscoveryService, config: ApplicationConfig): void {
-  config.getGlobalGuards().forEach(coverGuard);
+export function coverGuardObjects(discovery: DiscoveryService, config: ApplicationConfig | undefined): void {
+  config?.getGlobalGuards().forEach(coverGuard); // A standalone application of Nest 10.0 has no config.
   for (const { metatype } of [...discovery.getControllers(), ...discovery.getProviders()]) {
     if (!metatype?.prototype) continue;
     for (const target of [metatype, ...methodsOf(metatype.prototype)])
