@@ -181,6 +181,19 @@ export function exactlyOnceCases(urls: Record<string, string>) {
     });
   });
 
+  test('a call for the same key that the handler does not await gets the result afterwards', async () => {
+    const [locks, url] = [await newLocks(), urls.postgres!];
+    const own = await connect(url);
+    onCleanup(own.end);
+    await own.run('BEGIN');
+    let second!: Promise<unknown>;
+    await onceAt(url, locks, 'unawaited', () => {
+      second = locks.once('unawaited', () => 2, { keep: '1h', transaction: own.run }).catch((error) => error);
+      return 1;
+    });
+    expect(await second).toBe(1);
+  });
+
   test("PostgreSQL gets the lock's ttl as the limit on a transaction that sits idle on our row", async () => {
     const show = (tx: Connection) =>
       tx.rows('SHOW idle_in_transaction_session_timeout').then(([row]) => Object.values(row));

@@ -1,5 +1,5 @@
 import { InvalidOptionsError, ResultNotStoredError } from '../errors.js';
-import { currentFrame, type Frame } from '../lock/call-chain.js';
+import { awaiting, type Frame } from '../lock/call-chain.js';
 import { quote } from '../lock/keys.js';
 import type { Lock } from '../lock/lock.js';
 import type { LockSettings } from '../lock/lock.options.js';
@@ -111,16 +111,16 @@ export async function runExactlyOnce(
   codec: ResultCodec,
   handler: (lock: Lock) => unknown,
 ): Promise<unknown> {
-  for (let frame = currentFrame(); frame; frame = frame.outer) {
-    if (running.get(frame) !== key) continue;
-    throw new InvalidOptionsError(
-      `once was called for ${quote(key)} inside the handler of that same key, so it would wait for its own result. ` +
-        'Give the inner call a key of its own.',
-    );
-  }
   let result: unknown;
   // The handler returns nothing to the locker, which would keep the lock for a result that is a stream.
   await locker.run(key, settings, async (lock) => {
+    for (let frame = awaiting(lock.outer); frame; frame = awaiting(frame.outer)) {
+      if (running.get(frame) !== key) continue;
+      throw new InvalidOptionsError(
+        `once was called for ${quote(key)} inside the handler of that same key, so it would wait for its own result. ` +
+          'Give the inner call a key of its own.',
+      );
+    }
     // Not before now: a call that nobody awaits gets its lock after its caller's transaction has ended.
     const row = new ResultRow(locker, key, where);
     const stored = await row.claim(settings.keep, settings.ttl);

@@ -161,12 +161,16 @@ export async function runTransaction<Tx>(
   };
   let result: unknown;
   let lost: Error | undefined;
+  let failure: { error: unknown } | undefined;
   try {
     result = await (delegation ? within(delegation, () => Promise.resolve(begin(callback))) : begin(callback));
+  } catch (error) {
+    failure = { error };
+    throw error;
   } finally {
     if (own) own.over = true;
     if (delegation) delegation.over = true;
-    const releases = keeper.end();
+    const releases = keeper.end(failure);
     if (releases) lost = await releases;
   }
   if (lost) throw lost;
