@@ -7,7 +7,7 @@ import type { LockSettings } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
 import { invalid } from '../option-checks.js';
 import { bindOnceTransaction, refuseInsideTransaction, runExactlyOnce } from '../transaction/exactly-once.js';
-import { runOnce } from './once.js';
+import { runOnce, traceOnce } from './once.js';
 import { checkOnceOptions, hashFingerprint, type CheckedOnceOptions } from './once.options.js';
 import type { ResultClasses } from './result-classes.js';
 import { Emitted } from './result-items.js';
@@ -43,7 +43,10 @@ export function planOnce(
     const codec = new ResultCodec(key, fingerprint, options.classes, parts);
     const work = async (lock: Lock): Promise<unknown> => finishWork(key, await handler(lock), options.classes);
     const { inTransaction } = bindOnceTransaction(options, instance);
-    if (inTransaction) return runExactlyOnce(locker, key, settings, inTransaction, codec, work);
+    if (inTransaction)
+      return traceOnce(key, settings, work, (noted) =>
+        runExactlyOnce(locker, key, settings, inTransaction, codec, noted),
+      );
     if (inTransaction === undefined) refuseInsideTransaction(key);
     return runOnce(locker, key, settings, codec, work);
   };
