@@ -37,8 +37,9 @@ async function expectSession(page: string, port: number) {
   }
 }
 
-/** Follows the README and the guides word for word. */
-export function guideCases(build: Build) {
+/** Follows the README and the guides word for word: today's, or those of another version that are in the folder `root`. */
+export function guideCases(build: Build, root = '.') {
+  const guide = (name: string) => `${root}/docs/guides/${name}.md`;
   let env: Record<string, string>;
   let database: PostgresServer;
   beforeAll(async () => {
@@ -59,10 +60,10 @@ export function guideCases(build: Build) {
 
   /** Adds a guide's module to the README's application. One that has a `forRoot` of its own replaces the README's. */
   function buildGuide(name: string, strategy?: string, changeMain = (main: string) => main) {
-    const page = `docs/guides/${name}.md`;
+    const page = guide(name);
     const code = firstBlock(page, 'ts')!;
     const [file, module] = [/^\/\/ src\/(.*)\.ts/.exec(code)![1], /export class (\w+Module)/.exec(code)![1]];
-    const { source, install } = readmeExample(strategy);
+    const { source, install } = readmeExample(strategy, `${root}/README.md`);
     const main = code.includes('DistributedModule.forRoot')
       ? source.replace('DistributedModule.forRoot()', module!)
       : source.replace('imports: [', `$&${module}, `);
@@ -74,7 +75,7 @@ export function guideCases(build: Build) {
   test.each([undefined, 'postgres'])(
     "the README's application serves orders, with the strategy %s",
     async (strategy) => {
-      const { source, install } = readmeExample(strategy);
+      const { source, install } = readmeExample(strategy, `${root}/README.md`);
       const { port } = await start(await build({ 'main.ts': source }, install.slice(1)));
       const response = await fetch(`http://127.0.0.1:${port}/orders/hat`, { method: 'POST' });
       expect(await response.json()).toEqual({ sku: 'hat', id: expect.stringMatching(/^\d{18,19}$/) });
@@ -87,29 +88,7 @@ export function guideCases(build: Build) {
     ),
   )('the commands of the guide $name print what it says', async ({ name, strategy }) => {
     const { port } = await start(await buildGuide(name, strategy));
-    await expectSession(`docs/guides/${name}.md`, port);
-  });
-
-  test('in the guide retries, a retry gets the same answer from one row, though the process died after its commit', async () => {
-    const main = await buildGuide('retries', 'redis', (source) => source.replace('await app.listen', `${CRASH}\n$&`));
-    const dying = await start(main, { CRASH: 'yes' });
-    const { port } = await start(main);
-    const headers = { user: 'bob', 'idempotency-key': 'k1', 'content-type': 'application/json' };
-    const pay = (port: number) =>
-      fetch(`http://127.0.0.1:${port}/payments`, { method: 'POST', headers, body: '{"amount":70}' });
-    await expect(pay(dying.port)).rejects.toThrow('fetch failed');
-    const unsent = await until(() => /^Unsent: (.*)$/m.exec(dying.program.output)?.[1]);
-
-    for (const replayed of [null, 'true']) {
-      const answer = await pay(port);
-      expect([answer.status, await answer.text(), answer.headers.get('idempotent-replayed')]).toEqual([
-        201,
-        unsent,
-        replayed,
-      ]);
-    }
-    expect(await database.query('SELECT id, amount FROM charges')).toEqual([JSON.parse(unsent)]);
-    await expectSession('docs/guides/retries.md', port);
+    await expectSession(guide(name), port);
   });
 
   test('in the guide cron, each report shows in only one of two logs', async () => {
@@ -134,5 +113,29 @@ export function guideCases(build: Build) {
     await leader.kill('SIGTERM');
     await until(() => batches(other) > 0);
     expect(leader.output).not.toMatch(/ERROR|WARN/);
+  });
+
+  if (root !== '.') return; // The guides below are newer.
+
+  test('in the guide retries, a retry gets the same answer from one row, though the process died after its commit', async () => {
+    const main = await buildGuide('retries', 'redis', (source) => source.replace('await app.listen', `${CRASH}\n$&`));
+    const dying = await start(main, { CRASH: 'yes' });
+    const { port } = await start(main);
+    const headers = { user: 'bob', 'idempotency-key': 'k1', 'content-type': 'application/json' };
+    const pay = (port: number) =>
+      fetch(`http://127.0.0.1:${port}/payments`, { method: 'POST', headers, body: '{"amount":70}' });
+    await expect(pay(dying.port)).rejects.toThrow('fetch failed');
+    const unsent = await until(() => /^Unsent: (.*)$/m.exec(dying.program.output)?.[1]);
+
+    for (const replayed of [null, 'true']) {
+      const answer = await pay(port);
+      expect([answer.status, await answer.text(), answer.headers.get('idempotent-replayed')]).toEqual([
+        201,
+        unsent,
+        replayed,
+      ]);
+    }
+    expect(await database.query('SELECT id, amount FROM charges')).toEqual([JSON.parse(unsent)]);
+    await expectSession('docs/guides/retries.md', port);
   });
 }

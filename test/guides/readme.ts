@@ -5,10 +5,10 @@ export const firstBlock = (page: string, language: string) =>
   blocksOf(page).find((block) => block.language === language)?.code;
 
 /** The README's application, moved to a strategy as its table says, and the arguments of npm that install the driver. */
-export function readmeExample(strategy?: string) {
-  const source = firstBlock('README.md', 'ts')!;
+export function readmeExample(strategy?: string, readme = 'README.md') {
+  const source = firstBlock(readme, 'ts')!;
   if (!strategy) return { source, install: [] };
-  const row = readFileSync('README.md', 'utf8')
+  const row = readFileSync(readme, 'utf8')
     .split('\n')
     .find((line) => line.startsWith('|') && line.includes(`import { ${strategy} }`))!;
   const [install, importLine, call] = Array.from(row.matchAll(/`([^`]+)`/g), ([, code]) => code!);

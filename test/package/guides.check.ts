@@ -1,7 +1,9 @@
-import { readdirSync, rmSync } from 'node:fs';
+import { execSync } from 'node:child_process';
+import { mkdirSync, readdirSync, rmSync } from 'node:fs';
 import { join } from 'node:path';
-import { beforeAll, expect, test } from '@jest/globals';
-import { guideCases } from '../guides/follow.js';
+import { beforeAll, describe, expect, test } from '@jest/globals';
+import { RELEASE } from '../chaos/builds.js';
+import { guideCases, type Build } from '../guides/follow.js';
 import { firstBlock } from '../guides/readme.js';
 import { NestApp } from './nest-app.js';
 
@@ -13,11 +15,21 @@ test("the guide testing passes under the application's own npm test", async () =
   expect(await app.run(['npm', 'test', '--', 'orders'])).toMatch(/Tests:? +2 passed/);
 });
 
-guideCases(async (files, packages) => {
+const build: Build = async (files, packages) => {
   const source = join(app.folder, 'src');
   for (const name of readdirSync(source)) rmSync(join(source, name));
   if (packages.length > 0) await app.install(...packages);
   for (const [name, code] of Object.entries(files)) app.write(`src/${name}`, code);
   await app.run(['npm', 'run', 'build']);
   return join(app.folder, 'dist/main.js');
+};
+
+describe("today's guides", () => guideCases(build));
+
+// None of the changelog's steps applies to these applications.
+describe("the release's guides", () => {
+  const root = `build/docs-${RELEASE}`;
+  mkdirSync(root, { recursive: true });
+  execSync(`git archive ${RELEASE} README.md docs | tar -x -C ${root}`);
+  guideCases(build, root);
 });
