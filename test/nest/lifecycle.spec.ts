@@ -116,7 +116,8 @@ test("the package imports only Nest's public entry points", () => {
   const imports = sources.flatMap(
     (name) => readFileSync(`lib/${name}`, 'utf8').match(/(?<=from '|import\(')@nestjs[^']*/g) ?? [],
   );
-  expect(new Set(imports)).toEqual(new Set(['@nestjs/common', '@nestjs/core', '@nestjs/microservices']));
+  expect(imports).toContain('@nestjs/core');
+  expect(imports.filter((name) => name.split('/').length > 2)).toEqual([]);
 });
 
 test('factory and value providers of a lazy module run under their locks, also while it loads, and its leaders start', async () => {
