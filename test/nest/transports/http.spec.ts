@@ -166,7 +166,13 @@ describe.each([
     const restore = kit.makeUnavailable();
     expect(await post(path)).toEqual({ status: 503, body: UNAVAILABLE });
     restore();
-    expect([work.begun, logs]).toEqual([[], [expect.stringMatching(/BACKEND_UNAVAILABLE.*'secret:a'/)]]);
+    expect([work.begun, logs]).toEqual([
+      [],
+      [
+        expect.stringContaining("timing out on the lock 'secret:a'"),
+        expect.stringMatching(/BACKEND_UNAVAILABLE.*'secret:a'/),
+      ],
+    ]);
     expect(await post(path)).toEqual({ status: 201, body: 'a' });
   });
 
