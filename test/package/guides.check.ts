@@ -24,7 +24,9 @@ const build: Build = async (files, packages) => {
   return join(app.folder, 'dist/main.js');
 };
 
-describe("today's guides", () => guideCases(build));
+describe("today's guides", () => {
+  guideCases(build);
+});
 
 // None of the changelog's steps applies to these applications.
 describe("the release's guides", () => {
