@@ -140,8 +140,15 @@ test('workers shows each state of a slot, and fails when two layouts share the s
     { SLOT: '4', STATE: 'unreadable' },
   ]);
 
-  const other = await start({ snowflake: { bits: { worker: 6, sequence: 11 }, datacenterId: 31, workerId: 63 } });
-  expect(other.warnings).toEqual([expect.stringContaining('The two can issue the same id.')]);
+  // Start-up refuses another layout, so this one stands for an instance that has got past that check.
+  const options = {
+    namespace: 'other',
+    snowflake: { bits: { worker: 6, sequence: 11 }, datacenterId: 31, workerId: 63 },
+  };
+  await start(options);
+  const [others] = await server.admin.keys('*other*workers');
+  for (const slot of ['2047', '-1'])
+    await server.admin.hset('{snowflake}:workers', slot, (await server.admin.hget(others!, slot))!);
   const after = await cli(['workers'], env);
   expect(cellsOf(after.stdout).at(-1)).toMatchObject({ SLOT: '2047', BITS: '41/5/6/11' });
   expect([after.status, after.stderr]).toEqual([1, expect.stringMatching(/Slot 1 .* slot 2047 .*the same id/)]);
