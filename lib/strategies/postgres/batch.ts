@@ -31,6 +31,7 @@ const PLACES: Record<string, [Kind, list: string]> = {
   ask: ['locks', 'asks'],
   advance: ['locks', 'changes'],
   keep: ['locks', 'changes'],
+  reclaim: ['locks', 'changes'],
   reserve: ['locks', 'changes'],
   revoke: ['locks', 'changes'],
   'make lease': ['locks', 'changes'],
@@ -46,9 +47,9 @@ const placeOf = ({ action }: Action): [Kind, string] => PLACES[action] ?? READ;
 export const kindOf = (action: Action): Kind => placeOf(action)[0];
 export const needsResults = ({ action }: Action): boolean => action.includes('result');
 
-/** Why the server undid a batch. At the stages `process` and `tables` it has not run the later batches either. */
+/** Why the server undid a batch. Before the stage `results` it has not run the later batches either. */
 export interface BatchFailure {
-  readonly stage: 'process' | 'tables' | 'results' | 'steps';
+  readonly stage: 'process' | 'tables' | 'epoch' | 'results' | 'steps';
   readonly code: string;
   readonly message: string;
 }
@@ -63,8 +64,16 @@ export interface BatchOutcome {
 
 export type BatchReply = BatchOutcome | { readonly failure: BatchFailure };
 
-/** The steps of one transaction. The timeouts say how long it waits for a key or a row, and for the table of results. */
-export function encodeBatch(actions: readonly Action[], lockTimeout: number, resultsTimeout: number): object {
+/**
+ * The steps of one transaction. The timeouts say how long it waits for a key or a row, and for the table of results. The server
+ * refuses it if its own epoch is not `epoch`, unless it asks for just that.
+ */
+export function encodeBatch(
+  actions: readonly Action[],
+  lockTimeout: number,
+  resultsTimeout: number,
+  epoch: string | undefined,
+): object {
   const lists: Record<string, Action[]> = {};
   const keys = new Set<string | undefined>();
   for (const action of actions) {
@@ -73,7 +82,13 @@ export function encodeBatch(actions: readonly Action[], lockTimeout: number, res
     (lists[placeOf(action)[1]] ??= []).push(action);
     if (action.release) (lists.releases ??= []).push({ action: 'release', key, request });
   }
-  return { ...lists, keys: [...keys], lockTimeout, ...(actions.some(needsResults) && { resultsTimeout }) };
+  return {
+    ...lists,
+    keys: [...keys],
+    lockTimeout,
+    resultsTimeout: actions.some(needsResults) ? resultsTimeout : undefined,
+    epoch: actions[0]?.action === 'epoch' ? undefined : epoch,
+  };
 }
 
 /**

@@ -13,8 +13,8 @@ export interface ServerFacts {
   readonly allowed: number;
 }
 
-export function serverFindings(facts: ServerFacts): Finding[] {
-  return [persistence(facts), replicas(facts), connections(facts)];
+export function serverFindings(facts: ServerFacts, hasGrace: boolean): Finding[] {
+  return [persistence(facts), replicas(facts, hasGrace), connections(facts)];
 }
 
 /** For a process whose test notification did not arrive. Start-up logs it as a warning. */
@@ -47,7 +47,7 @@ function persistence({ fsync }: ServerFacts): Finding {
 }
 
 /** A logical subscriber is no standby: it can't take over, and may never confirm a commit. */
-function replicas({ synchronousNames, replicas: all }: ServerFacts): Finding {
+function replicas({ synchronousNames, replicas: all }: ServerFacts, hasGrace: boolean): Finding {
   const finding = findingsOf('replicas');
   const standbys = all.filter(({ logical }) => !logical);
   if (synchronousNames !== '' && all.length === 0) {
@@ -65,7 +65,8 @@ function replicas({ synchronousNames, replicas: all }: ServerFacts): Finding {
   const list = Array.from(names, (name) => (/^[a-z_]\w*$/i.test(name) ? name : `"${name.replaceAll('"', '""')}"`));
   return finding(
     'warning',
-    'PostgreSQL answers before its standbys have a grant, so a failover can lose a held lock.',
+    'PostgreSQL answers before its standbys have a grant, so a failover can lose ' +
+      (hasGrace ? 'leases, results, and the locks of an instance that misses the grace.' : 'a held lock.'),
     `Guard your writes with fencing tokens, or set "synchronous_standby_names = '${list.join(', ')}'". ` +
       "All commits, the app's own too, then wait for a standby, and hang while none is connected.",
   );

@@ -37,6 +37,8 @@ export class Listener {
   constructor(
     private readonly open: () => Connection,
     private readonly channel: string,
+    /** SQL to run once wake-ups are known to arrive. */
+    private readonly enrolment: string,
     private readonly owner: ListenerOwner,
   ) {}
 
@@ -85,7 +87,7 @@ export class Listener {
       ready: (spare: Connection) => void (this.#spare = spare),
       failed: () => this.#rely(undefined),
     };
-    await connection.query(`SELECT pg_advisory_lock(${id})`, SILENCE_TIMEOUT);
+    await connection.query(`SELECT pg_advisory_lock(${id}); ${this.enrolment}`, SILENCE_TIMEOUT);
     this.#failures = this.undelivered = 0;
     while (!connection.failure) {
       this.#rely(id);

@@ -1,9 +1,10 @@
 import type { ConnectionOptions } from 'node:tls';
 import { InvalidOptionsError } from '../../core/errors.js';
-import { flag, integer, invalid, oneOf, optionsOf, text } from '../../core/option-checks.js';
+import { flag, integer, invalid, oneOf, optionsOf, text, type Duration } from '../../core/option-checks.js';
+import { graceOf } from '../../core/server/recovery.js';
 import { PostgresUrl, type Endpoint, type Password } from './url.js';
 
-/** The options of `postgres()`: an address, as a `url` or as `pg`'s connection options, and three of its own. */
+/** The options of `postgres()`: an address, as a `url` or as `pg`'s connection options, and four of its own. */
 export interface PostgresOptions {
   /** Such as `'postgres://user:password@host:5432/database'`. `undefined` is refused. */
   url?: string | undefined;
@@ -13,6 +14,8 @@ export interface PostgresOptions {
   migrate?: boolean | string | undefined;
   /** A direct URL of the same database, where `url` is a pooler's. It carries wake-ups, and all else while the pool is full. */
   listen?: string | undefined;
+  /** How long nothing is granted after a failover, so that holders can put their locks back. `'5s'` by default, and 0 for none. */
+  grace?: Duration | undefined;
 
   /** `pg`'s name for `url`. */
   connectionString?: string | undefined;
@@ -49,6 +52,8 @@ export interface Settings {
   /** The URL has Prisma's `?schema=`, and the options name no schema, so only a namespace can keep two apps apart. */
   readonly needsNamespace: boolean;
   readonly migrate: boolean;
+  /** In milliseconds. */
+  readonly grace: number;
 }
 
 const READERS: Record<string, (name: string, value: unknown) => unknown> = {
@@ -72,7 +77,7 @@ const IGNORED = `max min maxUses maxLifetimeSeconds idleTimeoutMillis allowExitO
   keepAliveInitialDelayMillis statement_timeout query_timeout lock_timeout idle_in_transaction_session_timeout types
   client_encoding fallback_application_name`.split(/\s+/);
 
-const OWN = ['url', 'schema', 'migrate', 'listen', 'connectionString', 'password'];
+const OWN = ['url', 'schema', 'migrate', 'listen', 'grace', 'connectionString', 'password'];
 
 export function readOptions(options: unknown): Settings {
   const given = optionsOf('postgres()', options, [...OWN, ...Object.keys(READERS), ...IGNORED]);
@@ -100,6 +105,7 @@ export function readOptions(options: unknown): Settings {
     schema: readSchema('schema in postgres()', given.schema),
     needsNamespace: given.schema === undefined && url?.namesSchema === true,
     migrate: flag('migrate in postgres()', given.migrate ?? true),
+    grace: graceOf('postgres()', given.grace).ms,
   };
 }
 

@@ -1,5 +1,6 @@
 import type { BackendUnavailableError } from '../../core/errors.js';
 import type { LockRequest, Results, Ticket, TicketObserver } from '../../core/strategy.js';
+import { now } from '../shared/real-time.js';
 import { GONE, LEASED, REVOKED, type Action } from './batch.js';
 import { fromHex, toHex } from './encoding.js';
 import type { Lane, Step, StepQueue } from './step-queue.js';
@@ -11,6 +12,8 @@ export interface TicketOwner {
   readonly tickets: Map<number, PostgresTicket>;
   /** Those that the server has put in a queue, in the order in which they asked. */
   readonly waiters: Set<PostgresTicket>;
+  /** The highest token that this process has been given. */
+  highestToken: number;
   /** A ticket has begun to wait or to hold. */
   watch(): void;
 }
@@ -27,6 +30,12 @@ export class PostgresTicket implements Ticket {
   #inOutage = false;
   /** Whether a step was sent that lets the grant's row end before the release. */
   #handedOn = false;
+  /** Whether the server has lost its data since this was asked for, so that a notification may come from before that. */
+  #doubted = false;
+  /** What a reclaim puts back: the token, the last one that was reserved, and the end of `keep` as a reading of `now()`. */
+  #token = 0;
+  #lastToken: number | undefined;
+  #keptUntil: number | undefined;
 
   constructor(
     readonly id: number,
@@ -43,24 +52,44 @@ export class PostgresTicket implements Ticket {
 
   renew(): void {
     if (this.#state !== 'granted' || this.#pending) return;
-    this.#pending = {
-      action: { action: 'renew', key: this.key, request: this.id, ms: this.request.ttl },
-      repeat: 'safe',
-      answered: (answer, sentAt) => {
-        this.#pending = undefined;
-        if (answer === null) this.observer.lost();
-        else if (answer === REVOKED) this.revoked();
-        else if (answer !== LEASED) this.observer.held(Number(answer), sentAt, this.request.ttl);
-      },
-      failed: (error, since) => {
-        this.#pending = undefined;
-        this.observer.failed(error, since);
-      },
-    };
-    this.owner.steps.add('holders', this.#pending);
+    this.#extend('holders', 'safe', { action: 'renew' });
+  }
+
+  /** Puts the grant back on a server that may have lost it. A holder that is storing its result needs the grant for that. */
+  reclaim(): void {
+    if (this.#state !== 'granted') return;
+    if (!this.#handedOn && !this.observer.holds?.()) return this.observer.lost();
+    if (this.#pending) this.owner.steps.withdraw(this.#pending);
+    this.#extend('reclaims', 'persistent', {
+      action: 'reclaim',
+      kind: this.request.kind,
+      token: this.#token,
+      last_token: this.#lastToken,
+      kept_ms: this.#keptUntil && this.#keptUntil - now(),
+    });
+  }
+
+  /** The server may have lost this waiter's place, or a grant that is still on its way here. */
+  doubt(): void {
+    if (this.#state !== 'asking') return;
+    this.#doubted = true;
+    this.confirmPlace(false);
+  }
+
+  recovering(ms: number): void {
+    if (this.#state !== 'asking') return;
+    this.#inOutage = false;
+    this.observer.recovering?.(ms);
+  }
+
+  /** A notification says that the key was handed to this waiter. */
+  notified(token: number, since: number): void {
+    if (!this.#doubted) this.granted(token, since);
+    else if (this.#state === 'asking') this.confirmPlace(false);
   }
 
   async keep(ms: number): Promise<void> {
+    this.#keptUntil = Math.max(this.#keptUntil ?? 0, now() + ms);
     if (!(await this.#asHolder({ action: 'keep', ms })) && this.#state !== 'over') this.observer.lost();
   }
 
@@ -71,7 +100,10 @@ export class PostgresTicket implements Ticket {
 
   async reserve(count: number): Promise<number | undefined> {
     const first = await this.#asHolder({ action: 'reserve', count });
-    return first === null ? undefined : Number(first);
+    if (first === null) return undefined;
+    this.#lastToken = Number(first) + count - 1;
+    this.owner.highestToken = Math.max(this.owner.highestToken, this.#lastToken);
+    return Number(first);
   }
 
   async readResult(): Promise<string | undefined> {
@@ -110,6 +142,8 @@ export class PostgresTicket implements Ticket {
   granted(token: number, since: number): void {
     if (this.#state !== 'asking') return;
     this.#enter('granted');
+    this.#token = token;
+    this.owner.highestToken = Math.max(this.owner.highestToken, token);
     this.#mayBeOnServer = true;
     this.owner.watch();
     this.observer.held(token, since, this.request.ttl);
@@ -155,6 +189,24 @@ export class PostgresTicket implements Ticket {
         this.#busy();
       },
       failed: (error) => this.outage(error),
+    };
+    this.owner.steps.add(lane, this.#pending);
+  }
+
+  #extend(lane: Lane, repeat: Step['repeat'], action: Action): void {
+    this.#pending = {
+      action: { ...action, key: this.key, request: this.id, ms: this.request.ttl },
+      repeat,
+      answered: (answer, sentAt) => {
+        this.#pending = undefined;
+        if (answer === null) this.observer.lost();
+        else if (Number(answer) === REVOKED) this.revoked();
+        else if (Number(answer) !== LEASED) this.observer.held(Number(answer), sentAt, this.request.ttl);
+      },
+      failed: (error, since) => {
+        if (repeat !== 'persistent') this.#pending = undefined;
+        this.observer.failed(error, since);
+      },
     };
     this.owner.steps.add(lane, this.#pending);
   }

@@ -2,6 +2,7 @@ import { BackendUnavailableError } from '../../core/errors.js';
 import type { Connection, ConnectionFailure } from './connection.js';
 import { readSchema, type Settings } from './options.js';
 import { changeFunctions } from './sql/changes.sql.js';
+import { epochFunctions } from './sql/epoch.sql.js';
 import { queueFunctions } from './sql/queue.sql.js';
 import { readFunctions } from './sql/reads.sql.js';
 import { requestFunctions } from './sql/requests.sql.js';
@@ -30,7 +31,16 @@ export function postgresSchema(schema?: string): string {
   // IF NOT EXISTS would need the right to create a schema, even where it exists.
   return `-- nestjs-distributed, schema version ${VERSION}
 DO $$ BEGIN IF to_regnamespace('"${name}"') IS NULL THEN CREATE SCHEMA "${name}"; END IF; END $$;
-${[tables, queueFunctions, requestFunctions, changeFunctions, sweepFunctions, readFunctions, stepsProcedure]
+${[
+  tables,
+  queueFunctions,
+  requestFunctions,
+  epochFunctions,
+  changeFunctions,
+  sweepFunctions,
+  readFunctions,
+  stepsProcedure,
+]
   .map((part) => part(`"${name}"`, functionPrefix(name)))
   .join('')}`;
 }

@@ -1,5 +1,6 @@
 import { BackendUnavailableError } from '../../core/errors.js';
 import { backOff } from '../../core/server/back-off.js';
+import type { Recovery } from '../../core/server/recovery.js';
 import { clearTimeout, now, setImmediate, setTimeout } from '../shared/real-time.js';
 import { decodeBatch, encodeBatch, kindOf, KINDS, LATER, needsResults } from './batch.js';
 import type { Action, BatchFailure, BatchOutcome, Kind } from './batch.js';
@@ -24,16 +25,18 @@ export interface Step {
 
 /** What the queue needs from the rest of the backend. */
 export interface StepQueueOwner {
+  /** Missing with a `grace` of 0. */
+  readonly recovery: Pick<Recovery, 'epoch' | 'verified' | 'open' | 'check' | 'doubt'> | undefined;
   granted(request: number, token: number, sentAt: number): void;
   /** Called after each failed attempt while the server is out of reach. */
-  outage(error: BackendUnavailableError, since: number): void;
+  outage(error: BackendUnavailableError, since?: number): void;
 }
 
 /**
  * Each round trip takes this many steps from each lane, in this order, so that no lane can starve another. `parked` has the
  * requests that found the table of results locked.
  */
-const SHARES = { holders: 1024, requests: 256, repairs: 256, parked: 256, reads: 64 };
+const SHARES = { epoch: 1, reclaims: 1024, holders: 1024, requests: 256, repairs: 256, parked: 256, reads: 64 };
 export type Lane = keyof typeof SHARES;
 
 /** Each step takes an advisory lock. By default the server has room for 64 for each connection, and a process has two. */
@@ -65,6 +68,8 @@ export class StepQueue {
   outage: { readonly failure: ConnectionFailure; readonly since: number } | undefined;
   /** A step stays in its lane until it is answered, so a failure leaves the order as it was. */
   readonly #lanes = {
+    epoch: new Set<Step>(),
+    reclaims: new Set<Step>(),
     holders: new Set<Step>(),
     requests: new Set<Step>(),
     repairs: new Set<Step>(),
@@ -88,13 +93,16 @@ export class StepQueue {
     private readonly connection: CommandConnection,
     private readonly owner: StepQueueOwner,
   ) {
-    connection.onEnd = () => this.repeatReleases();
+    connection.onEnd = () => {
+      this.repeatReleases();
+      owner.recovery?.check();
+    };
   }
 
   add(lane: Lane, step: Step): void {
     if (this.#closed) return this.#rejectAsClosed(step);
     this.#lanes[lane].add(step);
-    this.#wake();
+    this.wake();
   }
 
   /** The step is not sent, or not sent again, and hears nothing more. */
@@ -120,6 +128,15 @@ export class StepQueue {
       this.add('repairs', { action, repeat: 'persistent', answered() {} });
   }
 
+  /** Tells every step and every waiter that the server is of no use for now. */
+  failAll(error: BackendUnavailableError, since?: number): void {
+    for (const lane of this.#allLanes) {
+      for (const step of Array.from(lane))
+        if (step.repeat !== 'persistent' && lane.delete(step)) step.failed?.(error, since);
+    }
+    this.owner.outage(error, since);
+  }
+
   close(): void {
     this.#closed = new BackendUnavailableError(`The connection to ${this.connection.server} was closed.`);
     clearTimeout(this.#timer);
@@ -133,7 +150,8 @@ export class StepQueue {
     if (step.repeat !== 'persistent') step.failed?.(this.#closed!, performance.now());
   }
 
-  readonly #wake = (): void => {
+  /** Sends what is due, unless a round trip is under way. */
+  readonly wake = (): void => {
     if (this.#busy) return;
     this.#busy = true;
     clearTimeout(this.#timer);
@@ -146,7 +164,7 @@ export class StepQueue {
     // After a failure it goes on with nothing to send, so that it knows when the server is back.
     if (this.#failures === 0 && batches.length === 0) {
       this.#busy = false;
-      if (this.#allLanes.some((lane) => lane.size > 0)) this.#timer = setTimeout(this.#wake, PAUSE_CHECK);
+      if (this.#allLanes.some((lane) => lane.size > 0)) this.#timer = setTimeout(this.wake, PAUSE_CHECK);
       return;
     }
     if (this.#failures === 0) this.#failingSince = performance.now();
@@ -202,8 +220,15 @@ export class StepQueue {
     return KINDS.flatMap((kind) => batches[kind]);
   }
 
-  /** While the table of results is locked, one parked request now and then finds out for all of them. */
   #shareOf(lane: Lane): number {
+    const { recovery } = this.owner;
+    if (recovery && lane !== 'epoch') {
+      if (!recovery.verified) return 0;
+      // In a closed epoch the locks are put back first. Then go the lanes that take no lock and no new worker slot.
+      const takesNothing = this.#lanes.reclaims.size === 0 && (lane === 'holders' || lane === 'reads');
+      if (!recovery.open && lane !== 'reclaims' && !takesNothing) return 0;
+    }
+    // While the table of results is locked, one parked request now and then finds out for all of them.
     if (lane !== 'parked' || this.#resultsLockedAt === undefined) return SHARES[lane];
     return now() < this.#resultsLockedAt + PARKED_RETRY_DELAY ? 0 : 1;
   }
@@ -214,7 +239,7 @@ export class StepQueue {
     const resultsTimeout = this.#resultsLockedAt === undefined ? LOCK_TIMEOUT : 1;
     const actions = batches.map(({ steps }) => steps.map(({ step }) => markAsSent(step)));
     const encoded = batches.map(({ key }, index) =>
-      encodeBatch(actions[index]!, key?.lockTimeout ?? LOCK_TIMEOUT, resultsTimeout),
+      encodeBatch(actions[index]!, key?.lockTimeout ?? LOCK_TIMEOUT, resultsTimeout, this.owner.recovery?.epoch?.id),
     );
     const sentAt = performance.now();
     const { flushed, replies } = await this.connection.send(encoded, this.#failures, this.#reportOutage);
@@ -247,6 +272,7 @@ export class StepQueue {
   /** The server has undone the batch. Its steps are sent again, unless they are known to be at fault. */
   #batchFailed({ steps, key }: Batch, sent: Action[], { stage, code, message }: BatchFailure): void {
     for (const [index, { step }] of steps.entries()) step.sent = sent[index]!.again === true;
+    if (stage === 'epoch') return this.owner.recovery!.doubt();
     let cause = message.replace(/\.$/, '');
     if (stage === 'results') {
       this.#resultsLockedAt = now();
@@ -269,13 +295,8 @@ export class StepQueue {
   }
 
   readonly #reportOutage = (failure: ConnectionFailure): void => {
-    const [error, since] = [failure.toError(), this.#failingSince];
-    this.outage = { failure, since };
-    for (const lane of this.#allLanes) {
-      for (const step of Array.from(lane))
-        if (step.repeat !== 'persistent' && lane.delete(step)) step.failed?.(error, since);
-    }
-    this.owner.outage(error, since);
+    this.outage = { failure, since: this.#failingSince };
+    this.failAll(failure.toError(), this.#failingSince);
   };
 }
 

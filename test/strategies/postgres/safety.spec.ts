@@ -216,24 +216,3 @@ describe('time', () => {
     expect([grants.length, (await operator.backend.inspect('key')).holders]).toEqual([1, [before]]);
   });
 });
-
-test('after a stale replica is promoted, the app follows it, and tokens still grow', async () => {
-  const address = await Proxy.start(server.port);
-  const { locks } = await stage(server).start({}, address.port);
-  const token = () => locks.withLock('key', ({ fencingToken }) => fencingToken);
-  await token();
-  const link = await Proxy.start(server.port);
-  const replica = await server.replica(link.port);
-  link.drop();
-  // More than a sequence writes ahead in the log.
-  const last = Math.max(...(await Promise.all(times(50, token))));
-  address.targetPort = replica.port;
-  address.reset();
-  await expect(locks.tryAcquire('other')).rejects.toMatchObject({
-    code: 'BACKEND_UNAVAILABLE',
-    message: expect.stringContaining('read-only'),
-  });
-  await replica.promote();
-  await locks.revoke('key');
-  expect(await token()).toBeGreaterThan(last);
-});

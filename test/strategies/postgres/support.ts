@@ -35,8 +35,8 @@ export function stage(server: PostgresServer) {
     schema,
     count,
     spec: { kind: 'postgres', options: { url: server.url, schema } },
-    start: (options?: Partial<CreateDistributedOptions>, port = server.port) =>
-      start({ url: urlOn(port), schema }, options),
+    start: (options?: Partial<CreateDistributedOptions>, port = server.port, strategy?: PostgresOptions) =>
+      start({ url: urlOn(port), schema, ...strategy }, options),
     /** Waits until so many processes have told the server that wake-ups reach them, which they do with their next step. */
     untilListening: (processes: number, ...apps: { locks: { inspect(key: string): Promise<unknown> } }[]) =>
       until(async () => {
@@ -63,6 +63,7 @@ export function stage(server: PostgresServer) {
             busy: () => heard.push('busy'),
             lost: () => heard.push('lost'),
             failed: () => heard.push('failed'),
+            holds: () => true,
           },
         );
         return { ticket, heard, grants, hears: (news: string) => until(() => heard.includes(news)) };

@@ -15,7 +15,7 @@ const replaceRecord = (table: string): string => `
           ON CONFLICT (key) DO UPDATE SET record = excluded.record RETURNING 'done' INTO outcome;
       END IF;`;
 
-/** The rarer steps: holdAtLeast, turns, leases, revoking, results and records. */
+/** The rarer steps: holdAtLeast, turns, reclaiming, leases, revoking, results and records. */
 export const changeFunctions = (s: string, f: string): string => `
 -- Runs the steps in order. An outcome is null where a step changed nothing. The grants are as advance returns them.
 CREATE OR REPLACE FUNCTION ${f}change(
@@ -30,7 +30,8 @@ DECLARE
   last_reserved bigint;
 BEGIN
   FOR step IN SELECT * FROM jsonb_to_recordset(steps) AS (
-    action text, key text, request bigint, ms float8, token bigint, value text, expected text, secret text, count bigint
+    action text, key text, request bigint, ms float8, token bigint, value text, expected text, secret text, count bigint, kind text,
+    kept_ms float8, last_token bigint
   ) LOOP
     the_key := decode(step.key, 'hex');
     expiry := moment + step.ms * interval '1 millisecond';
@@ -56,6 +57,18 @@ BEGIN
       WHILE ${f}next_token() < last_reserved LOOP END LOOP;
       -- Once the clock has passed them, not even a crash brings them back.
       IF last_reserved >= ${f}millis(clock_timestamp()) * 1000 THEN needs_flush := true; END IF;
+
+    WHEN 'reclaim' THEN
+      outcome := ${f}reclaim(the_key, caller, step.request, step.kind, step.token, expiry, moment);
+      IF outcome::bigint > 0 AND step.kept_ms > 0 THEN
+        UPDATE ${s}.lock_holders SET kept_until = greatest(kept_until, moment + step.kept_ms * interval '1 millisecond')
+          WHERE ${MINE};
+      END IF;
+      IF outcome::bigint > 0 AND step.last_token IS NOT NULL THEN
+        INSERT INTO ${s}.lock_details (key, process, request, check_at, last_token)
+          VALUES (the_key, caller, step.request, moment, step.last_token)
+          ON CONFLICT (key, process, request) DO UPDATE SET last_token = excluded.last_token;
+      END IF;
 
     WHEN 'make lease' THEN
       UPDATE ${s}.lock_holders SET kind = 'lease', held_until = NULL, kept_until = expiry, unread_by = NULL

@@ -1,3 +1,5 @@
+import { IS_CLOSED } from './epoch.sql.js';
+
 export const LONGEST_ADVANCE = "interval '50 milliseconds'";
 
 /** The rules of a key's queue. A function that changes a key is only called under that key's advisory lock. */
@@ -60,6 +62,7 @@ DECLARE
   new_token bigint;
   grants bigint[];
 BEGIN
+  IF ${IS_CLOSED} THEN RETURN NULL; END IF;
   LOOP
     SELECT w.*, p.seen_at, p.listener INTO head
       FROM (SELECT ctid AS address, * FROM ${s}.lock_waiters WHERE key = the_key AND place > passed ORDER BY place LIMIT 1) w

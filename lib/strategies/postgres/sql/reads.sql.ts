@@ -101,6 +101,11 @@ BEGIN
   WHEN 'news' THEN RETURN ${f}news(caller);
   WHEN 'state' THEN RETURN ${f}state(the_key);
   WHEN 'states' THEN RETURN ${f}states(the_key, high, (step ->> 'count')::integer, (step ->> 'awaited')::boolean);
+  WHEN 'own rows' THEN
+    RETURN to_json(ARRAY(
+      SELECT json_build_array(encode(key, 'hex'), request) FROM ${s}.lock_holders WHERE process = caller AND held_until IS NOT NULL
+      UNION ALL SELECT json_build_array(encode(key, 'hex'), request) FROM ${s}.lock_waiters WHERE process = caller
+    ));
   WHEN 'server' THEN RETURN ${f}server();
   WHEN 'sweep' THEN RETURN to_json(${f}sweep());
   WHEN 'notify' THEN PERFORM pg_notify('${CHANNEL}' || caller, step ->> 'payload');

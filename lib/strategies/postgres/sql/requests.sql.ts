@@ -1,3 +1,5 @@
+import { IS_CLOSED } from './epoch.sql.js';
+
 const HOLDER = 'h.key = step.key AND h.process = caller AND h.request = step.request';
 const ENDS = 'greatest(held_until, kept_until)';
 
@@ -90,7 +92,8 @@ DECLARE
   the_key bytea;
   grants bigint[];
 BEGIN
-  SELECT array_agg(address), array_agg(ARRAY[request, -2, 0]) FILTER (WHERE address IS NULL AND held AND again IS NULL),
+  SELECT array_agg(address),
+    array_agg(ARRAY[request, -2, 0]) FILTER (WHERE address IS NULL AND held AND again IS NULL AND NOT ${IS_CLOSED}),
     array_agg(DISTINCT key) FILTER (WHERE (SELECT true FROM ${s}.lock_waiters WHERE key = step.key LIMIT 1))
     INTO addresses, grants, awaited
     FROM (SELECT *, (SELECT ctid FROM ${s}.lock_holders h WHERE ${HOLDER}) AS address FROM ${STEPS} step OFFSET 0) step;

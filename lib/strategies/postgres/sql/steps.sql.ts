@@ -1,3 +1,4 @@
+import { CLOSED_SETTING } from './epoch.sql.js';
 import { CHANNEL } from './tables.sql.js';
 
 /**
@@ -6,8 +7,11 @@ import { CHANNEL } from './tables.sql.js';
  */
 const BY_INDEX = `SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan`;
 
-/** Less than the silence after which a process replaces its connection, so that a locked table leaves no backend behind. */
-const LOCK_TIMEOUT = `SET lock_timeout = '1500ms'`;
+/**
+ * Less than the silence after which a process replaces its connection, so that a locked table leaves no backend behind. It is
+ * also less than the default `deadlock_timeout`, so a batch gives way before a `TRUNCATE` of several tables is cancelled.
+ */
+const LOCK_TIMEOUT = `SET lock_timeout = '800ms'`;
 
 const CALLER = 'caller bigint, its_connection bigint, its_listener bigint, its_pid integer, its_host text';
 
@@ -28,6 +32,7 @@ DECLARE
   asks jsonb := batch -> 'asks';
   answers text[];
   unflushed boolean;
+  closed boolean;
 BEGIN
   -- The process comes first, and then the keys in one order, so no two batches wait for each other.
   stage := 'process';
@@ -37,7 +42,7 @@ BEGIN
   IF current_setting('transaction_read_only')::boolean THEN
     RAISE read_only_sql_transaction USING MESSAGE = 'the database is read-only';
   END IF;
-  LOCK TABLE ${s}.lock_processes, ${s}.lock_holders, ${s}.lock_waiters IN ROW EXCLUSIVE MODE;
+  LOCK TABLE ${s}.lock_processes, ${s}.lock_holders, ${s}.lock_waiters, ${s}.lock_epoch IN ROW EXCLUSIVE MODE;
   moment := clock_timestamp();
   SELECT connection, listener, seen_at INTO known FROM ${s}.lock_processes WHERE process = caller;
   IF known.connection > its_connection THEN
@@ -49,6 +54,14 @@ BEGIN
       ON CONFLICT (process) DO UPDATE SET connection = its_connection, listener = its_listener, seen_at = moment;
   END IF;
 
+  -- Behind a pooler the server can change while the connection stays, so each batch has to look.
+  IF ${has('epoch')} THEN
+    stage := 'epoch';
+    SELECT closed_until IS NOT NULL INTO STRICT closed FROM ${s}.lock_epoch
+      WHERE id = (batch ->> 'epoch')::bigint AND started_at = pg_postmaster_start_time();
+    IF closed THEN ignored := set_config(${CLOSED_SETTING}, 'on', true); END IF;
+  END IF;
+
   IF ${has('resultsTimeout')} THEN
     stage := 'results';
     ignored := set_config('lock_timeout', batch ->> 'resultsTimeout', true);
@@ -57,7 +70,9 @@ BEGIN
 
   stage := 'steps';
   ignored := set_config('lock_timeout', batch ->> 'lockTimeout', true);
-  IF ${has('reads')} THEN
+  IF batch -> 'reads' -> 0 ->> 'action' = 'epoch' THEN
+    SELECT json_build_array(answer), began INTO reply, needs_flush FROM ${f}epoch(caller, batch -> 'reads' -> 0);
+  ELSIF ${has('reads')} THEN
     reply := json_build_array(${f}read(caller, batch -> 'reads' -> 0));
     needs_flush := batch -> 'reads' -> 0 ->> 'action' IN ('read slot', 'read tick');
   ELSE
@@ -119,7 +134,7 @@ BEGIN
     done := ${f}batch(caller, its_connection, its_listener, its_pid, its_host, flushed_below, batches -> n);
     COMMIT AND CHAIN;
     replies := array_append(replies, done.reply);
-    EXIT WHEN done.stage IN ('process', 'tables');
+    EXIT WHEN done.stage IN ('process', 'tables', 'epoch');
     grants := grants || done.grants;
     earliest := least(earliest, done.moment);
     needs_flush := needs_flush OR coalesce(done.needs_flush, false);

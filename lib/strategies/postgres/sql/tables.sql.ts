@@ -64,6 +64,16 @@ CREATE TABLE IF NOT EXISTS ${s}.worker_slots (
 
 -- Since version 2.
 CREATE SEQUENCE IF NOT EXISTS ${s}.lock_flushes;
+CREATE SEQUENCE IF NOT EXISTS ${s}.lock_epochs;
+CREATE SEQUENCE IF NOT EXISTS ${s}.lock_polled_at;
+
+CREATE TABLE IF NOT EXISTS ${s}.lock_epoch (
+  id bigint PRIMARY KEY,
+  server text NOT NULL,
+  started_at timestamptz NOT NULL,
+  closed_until timestamptz,
+  checked_in bigint[]
+);
 
 CREATE TABLE IF NOT EXISTS ${s}.lock_details (
   process bigint NOT NULL,
