@@ -15,6 +15,8 @@ export interface BrokenBuild {
   readonly replace: string;
   /** Where it runs. By default on one Redis. */
   readonly setUp?: string;
+  /** The faults on workers that show it. It then gets no others, and is caught sooner. */
+  readonly shownBy?: string[];
 }
 
 export const BROKEN_BUILDS: BrokenBuild[] = [
@@ -24,6 +26,7 @@ export const BROKEN_BUILDS: BrokenBuild[] = [
     file: 'core/lock/key-lock.js',
     find: /since \+ ttl - margin\(ttl\)/g,
     replace: 'Infinity',
+    shownBy: ['freeze', 'block the event loop', 'drop all traffic'],
   },
   {
     without: 'the owner check of a release',
@@ -39,6 +42,7 @@ export const BROKEN_BUILDS: BrokenBuild[] = [
     file: 'core/snowflake/slot-store.js',
     find: /decode\(stored\)/g,
     replace: 'decode(undefined)',
+    shownBy: ['step the clock back across a restart', 'close and start again'],
   },
   {
     without: 'making up for missed ticks',
@@ -74,6 +78,6 @@ export function buildBroken({ without, file, find, replace }: BrokenBuild) {
 
 /** Runs a broken build until the checker catches it. */
 export async function expose(build: BrokenBuild, seed: string) {
-  const result = await run(SET_UPS[build.setUp ?? 'redis']!, { seed, faults: CHANCES, fixture: buildBroken(build), until: build.rule });
+  const result = await run(SET_UPS[build.setUp ?? 'redis']!, { seed, faults: CHANCES, fixture: buildBroken(build), until: build.rule, only: build.shownBy });
   return { ...result, caught: result.violations.some(({ rule }) => rule === build.rule) };
 }

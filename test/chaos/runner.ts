@@ -30,6 +30,8 @@ export interface RunOptions {
   readonly fleet?: Fleet;
   /** Ends the run after the round by which this rule is broken. */
   readonly until?: Rule;
+  /** The names of some faults on workers. The run then has no other faults. */
+  readonly only?: string[];
   onProgress?(faults: number): void;
 }
 
@@ -135,7 +137,7 @@ export async function run(setUp: SetUp, options: RunOptions) {
       everyWorker((worker) => worker.boot()),
     );
     await awaitWork();
-    for (const round of schedule(seed, options.faults, workers.length, repertoire(setUp, servers, fleet))) {
+    for (const round of schedule(seed, options.faults, workers.length, repertoire(setUp, servers, options))) {
       await Promise.all([undefined, ...workers.keys()].map((target) => strikeInTurn(round, target)));
       await awaitWork();
       options.onProgress?.(injected.length);
@@ -161,7 +163,8 @@ export async function run(setUp: SetUp, options: RunOptions) {
   return { title, injected, folder, failure, ...verdict };
 }
 
-function repertoire({ hasSessions }: SetUp, servers: Servers, fleet: Fleet): Repertoire {
+function repertoire({ hasSessions }: SetUp, servers: Servers, { fleet = 'current', only }: RunOptions): Repertoire {
+  if (only) return { workers: WORKER_FAULTS.filter(({ name }) => only.includes(name)), servers: [], everyday: [], everydayOnServers: [] };
   const everyday = [...EVERYDAY_FAULTS, ...(hasSessions ? [] : IDLE_FAULTS)];
   // The release is known to fail under these.
   const everydayOnServers = (fleet === 'current' && servers.everyday) || [];

@@ -60,7 +60,7 @@ export function schedule(seed: string, count: number, workers: number, repertoir
 
   const fullStop = (): Blow[] => everyone.map((worker) => ({ fault: STOP_WITH_ALL, worker, after: 0, ms: 2 * LEASE }));
   const harsh = [() => harshRound(false), () => harshRound(true)];
-  const cycle = [...harsh, everydayRound, ...harsh, fullStop, ...harsh];
+  const cycle = repertoire.servers.length > 0 ? [...harsh, everydayRound, ...harsh, fullStop, ...harsh] : [harsh[0]];
   const rounds: Blow[][] = [];
   for (let left = count; left > 0; left -= rounds.at(-1)!.length) {
     rounds.push(cycle[rounds.length % cycle.length]!().slice(0, left));
