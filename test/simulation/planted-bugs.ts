@@ -119,15 +119,15 @@ export const PLANTED_BUGS: PlantedBug[] = [
     name: "An event's listener re-enters",
     rule: 'exclusion',
     file: 'lock/call-chain.ts',
-    find: 'chain.run(new Task(true, outermostKeeper()), work)',
+    find: 'chain.run(new Task(true), work)',
     replace: 'patiently(work)',
   },
   {
     name: 'An event gives up when its wait ends',
     rule: 'unawaited calls',
     file: 'lock/call-chain.ts',
-    find: 'new Task(true,',
-    replace: 'new Task(false,',
+    find: 'new Task(true)',
+    replace: 'new Task(false)',
   },
   {
     name: 'A job skips the ticks that it has missed',
