@@ -12,6 +12,9 @@ const SPARE_RETRY_DELAY = 500;
 /** A slow server is given longer after each failure, or it could never answer. */
 export const silenceTimeout = (failures: number): number => SILENCE_TIMEOUT * Math.min(failures + 1, 3);
 
+/** An attempt that hangs on a dead primary must end in time for the next one to reach its successor within the default grace. */
+export const reconnectTimeout = (failures: number): number => silenceTimeout(Math.min(failures, 1));
+
 /** Values stay text, whatever parsers the app has given to `pg`. Older versions apply a client's to a query's first statement only. */
 const AS_TEXT = { getTypeParser: () => (value: string) => value };
 
@@ -52,6 +55,12 @@ export interface Replacement {
   failed(failure: ConnectionFailure): void;
 }
 
+/** A statement that the server parses once for each connection. */
+export interface Prepared {
+  readonly name: string;
+  readonly text: string;
+}
+
 /** One connection, for one query at a time. Its promises reject with a `ConnectionFailure`. */
 export class Connection {
   onNotification: ((payload: string) => void) | undefined;
@@ -89,13 +98,20 @@ export class Connection {
    * Gives the first value of the last statement that has a row. After a silence of `timeout` ms it closes the connection or,
    * given a `replacement`, goes on waiting until a spare has connected: on a full server, the app's pool would take our place.
    */
-  async query(sql: string, timeout: number, values?: unknown[], replacement?: Replacement): Promise<string | null> {
+  async query(
+    sql: string | Prepared,
+    timeout: number,
+    values?: unknown[],
+    replacement?: Replacement,
+  ): Promise<string | null> {
+    const { text, name } = typeof sql === 'string' ? { text: sql, name: undefined } : sql;
     const results = await this.#within<QueryArrayResult | QueryArrayResult[]>(
       timeout,
-      (done) => this.#client.query({ text: sql, values, rowMode: 'array', types: AS_TEXT }, done),
+      (done) => this.#client.query({ text, name, values, rowMode: 'array', types: AS_TEXT }, done),
       replacement,
     );
-    return [results].flat().findLast(({ rows }) => rows.length > 0)?.rows[0]![0] ?? null;
+    const last = Array.isArray(results) ? results.findLast(({ rows }) => rows.length > 0) : results;
+    return last?.rows[0]?.[0] ?? null;
   }
 
   /** Ends it at once, even while DNS or the server hangs. */
@@ -155,7 +171,7 @@ export class Connection {
     const attempt = async (failures: number): Promise<void> => {
       try {
         spare = replacement.open(failures);
-        await spare.connect(silenceTimeout(failures));
+        await spare.connect(reconnectTimeout(failures));
       } catch (error) {
         if (stopped) return;
         timer = setTimeout(() => void attempt(failures + 1), SPARE_RETRY_DELAY);

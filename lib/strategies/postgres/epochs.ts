@@ -5,7 +5,7 @@ import type { Action } from './batch.js';
 import type { PostgresTicket, TicketOwner } from './postgres.ticket.js';
 
 /** What the step `epoch` gives. */
-interface StoredEpoch extends Epoch {
+export interface StoredEpoch extends Epoch {
   /** When the server was started, in Unix milliseconds. */
   readonly started: number;
 }

@@ -19,7 +19,7 @@ import { clearTimeout, setTimeout, soon } from '../shared/real-time.js';
 import { CommandConnection, type CommandOwner } from './command-connection.js';
 import { Connection, type Driver } from './connection.js';
 import { fromHex, PAST_ALL, randomId, toHex } from './encoding.js';
-import { Epochs, type EpochsOwner } from './epochs.js';
+import { Epochs, type EpochsOwner, type StoredEpoch } from './epochs.js';
 import { notListeningFinding, serverFindings, undeliveredFinding, type ServerFacts } from './findings.js';
 import { Listener } from './listener.js';
 import { inspect, list } from './operating.js';
@@ -116,7 +116,7 @@ export class PostgresBackend implements Backend, EpochsOwner, StepQueueOwner, Co
     this.recovery?.doubt();
   }
 
-  get recovery(): Recovery | undefined {
+  get recovery(): Recovery<StoredEpoch> | undefined {
     return this.#epochs?.recovery;
   }
 

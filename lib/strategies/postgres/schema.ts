@@ -6,6 +6,7 @@ import { epochFunctions } from './sql/epoch.sql.js';
 import { queueFunctions } from './sql/queue.sql.js';
 import { readFunctions } from './sql/reads.sql.js';
 import { requestFunctions } from './sql/requests.sql.js';
+import { singleSteps } from './sql/single.sql.js';
 import { stepsProcedure } from './sql/steps.sql.js';
 import { sweepFunctions } from './sql/sweep.sql.js';
 import { tables } from './sql/tables.sql.js';
@@ -40,6 +41,7 @@ ${[
   sweepFunctions,
   readFunctions,
   stepsProcedure,
+  singleSteps,
 ]
   .map((part) => part(`"${name}"`, functionPrefix(name)))
   .join('')}`;

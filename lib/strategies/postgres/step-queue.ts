@@ -1,6 +1,6 @@
 import { BackendUnavailableError } from '../../core/errors.js';
 import { backOff } from '../../core/server/back-off.js';
-import type { Recovery } from '../../core/server/recovery.js';
+import type { Epoch, Recovery } from '../../core/server/recovery.js';
 import { clearTimeout, now, setImmediate, setTimeout } from '../shared/real-time.js';
 import { decodeBatch, encodeBatch, kindOf, KINDS, LATER, needsResults } from './batch.js';
 import type { Action, BatchFailure, BatchOutcome, Kind } from './batch.js';
@@ -26,7 +26,7 @@ export interface Step {
 /** What the queue needs from the rest of the backend. */
 export interface StepQueueOwner {
   /** Missing with a `grace` of 0. */
-  readonly recovery: Pick<Recovery, 'epoch' | 'verified' | 'open' | 'check' | 'doubt'> | undefined;
+  readonly recovery: Recovery<Epoch & { readonly started: number }> | undefined;
   granted(request: number, token: number, sentAt: number): void;
   /** Called after each failed attempt while the server is out of reach. */
   outage(error: BackendUnavailableError, since?: number): void;
@@ -174,7 +174,7 @@ export class StepQueue {
         await this.connection.connect(this.#failures);
         batches = this.#take();
       }
-      await this.#exchange(batches);
+      await (this.#exchangeAlone(batches) ?? this.#exchange(batches));
       setImmediate(this.#send);
     } catch (error) {
       if (this.#closed) return;
@@ -233,6 +233,31 @@ export class StepQueue {
     return now() < this.#resultsLockedAt + PARKED_RETRY_DELAY ? 0 : 1;
   }
 
+  /** Sends a step that travels alone the short way. After a failure a batch has to tell the server of the new connection. */
+  #exchangeAlone(batches: Batch[]): Promise<void> | undefined {
+    if (batches.length !== 1 || batches[0]!.steps.length !== 1 || batches[0]!.key) return undefined;
+    const { step, lane } = batches[0]!.steps[0]!;
+    if (step.sent || this.#failures > 0 || this.#resultsLockedAt !== undefined) return undefined;
+    const { action } = step;
+    const sentAt = performance.now();
+    const reply = this.connection.sendAlone(action, this.owner.recovery?.epoch?.started, this.#reportOutage);
+    if (!reply) return undefined;
+    step.sent = true;
+    return reply.then((answer) => {
+      this.outage = undefined;
+      // Only a request may have had an effect though it missed.
+      if (answer === null) return void (step.sent = action.action === 'ask');
+      if (action.action === 'ask') this.#unflushed.length = 0;
+      if (action.action === 'release') this.#noteUnflushed([action]);
+      if (lane.delete(step)) step.answered(action.action === 'ask' ? Number(answer) : answer, sentAt);
+    });
+  }
+
+  #noteUnflushed(releases: Action[]): void {
+    this.#unflushed.push(...releases);
+    if (this.#unflushed.length > 2 * MAX_UNFLUSHED) this.#unflushed = this.#unflushed.slice(-MAX_UNFLUSHED);
+  }
+
   async #exchange(batches: Batch[]): Promise<void> {
     // An empty batch shows that the server takes writes. Polls and sweeps show it that this process is alive.
     if (batches.length === 0) batches.push({ steps: [] });
@@ -252,11 +277,10 @@ export class StepQueue {
       const [batch, sent] = [batches[index]!, actions[index]!];
       if ('failure' in reply) this.#batchFailed(batch, sent, reply.failure);
       else {
-        if (!flushed) this.#unflushed.push(...sent.filter(({ action }) => action === 'release'));
+        if (!flushed) this.#noteUnflushed(sent.filter(({ action }) => action === 'release'));
         this.#batchAnswered(batch, sent, reply, sentAt);
       }
     }
-    if (this.#unflushed.length > 2 * MAX_UNFLUSHED) this.#unflushed = this.#unflushed.slice(-MAX_UNFLUSHED);
   }
 
   #batchAnswered({ steps, key }: Batch, sent: Action[], outcome: BatchOutcome, sentAt: number): void {

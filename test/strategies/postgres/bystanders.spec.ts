@@ -90,6 +90,19 @@ describe('slow commits', () => {
 });
 
 describe('a missing standby', () => {
+  test('leaves no key locked behind a request that went alone, and its caller is not told', async () => {
+    const { backend, untilListening } = stage(server);
+    const [a, rival] = [await backend(), await backend()];
+    await untilListening(2, a, rival);
+    const restore = await loseStandby();
+    const asked = a.ask('key');
+    await until(async () => (await sessions(`wait_event = 'SyncRep' AND query LIKE '%take(%'`))[0]);
+    await rival.ask('key', { queue: false }).hears('busy');
+    expect(asked.heard).toEqual([]);
+    await restore();
+    await asked.hears('held');
+  });
+
   test('leaves one backend hanging, however often the process reconnects, and the error names it', async () => {
     const proxy = await Proxy.start(server.port);
     const { locks } = await start({ url: urlOn(proxy.port), schema: stage(server).schema, application_name: 'stuck' });

@@ -1,3 +1,4 @@
+import { hostname } from 'node:os';
 import { beforeAll, expect, test } from '@jest/globals';
 import { PostgresServer } from '../../support/postgres-server.js';
 import { Proxy } from '../../support/proxy.js';
@@ -22,8 +23,38 @@ test('100 free keys are taken in one round trip, and released in one', async () 
     times(100, (index) => `key:${index}`),
     () => {},
   );
-  const queries = sent.split('CALL ').map((query) => query.match(/"(ask|release)"/g) ?? []);
+  // Each round trip names the host once.
+  const queries = sent
+    .split(Buffer.from(hostname()).toString('hex'))
+    .map((query) => query.match(/"(ask|release)"/g) ?? []);
   expect(queries.filter((steps) => steps.length > 0)).toEqual([Array(100).fill('"ask"'), Array(100).fill('"release"')]);
+});
+
+test("one caller's locks and replays take one small statement each, and no batch", async () => {
+  const { start, untilListening } = stage(server);
+  const proxy = await Proxy.start(server.port);
+  const app = await start({}, proxy.port, { grace: 0 });
+  await untilListening(1, app);
+  const replay = () => app.locks.once('once', () => 'result', { keep: '1m' });
+  for (let round = 0; round < 40; round++) await replay();
+  let sent = '';
+  proxy.connections.find(({ listens }) => !listens)!.sockets[0]!.on('data', (chunk) => (sent += chunk));
+  for (let round = 0; round < 5; round++) expect(await app.locks.withLock('key', () => round)).toBe(round);
+  expect(await replay()).toBe('result');
+  expect(sent).not.toMatch(/"(asks|releases|lookUps)"/);
+});
+
+test('a request that goes alone does not pass a waiter whose holder has been swept away', async () => {
+  const { schema, backend, untilListening } = stage(server);
+  const proxy = await Proxy.start(server.port);
+  const [a, b] = [await backend(), await backend(proxy.port)];
+  await untilListening(2, a, b);
+  await a.hold('key');
+  await b.ask('key').hears('busy');
+  proxy.hold();
+  await server.query(`DELETE FROM ${schema}.lock_holders`);
+  const { heard } = a.ask('key', { queue: false });
+  expect(await until(() => heard[0])).toBe('busy');
 });
 
 test('a renewal and a release go ahead of thousands of requests that were made before them', async () => {

@@ -8,6 +8,7 @@ import { readOptions } from '../../../lib/strategies/postgres/options.js';
 const url = 'postgres://app:s3cret@db/shop';
 
 test.each<[object | string, RegExp]>([
+  [{ host: 'db', grace: 'soon' }, /grace in postgres/],
   [{}, /needs an address/],
   [url, /must be an object.*\{ url/],
   [{ url: undefined }, /url in postgres\(\) is undefined\. Is its environment variable set\?/],

@@ -115,7 +115,9 @@ describe('a failover to a standby that is behind', () => {
     cutOff.hold();
     const standby = await failOver(address);
 
-    const [first, second] = [rival.ask('kept', { queue: false }), rival.ask('missed', { queue: false })];
+    const first = rival.ask('kept', { queue: false });
+    await until(() => isClosed(schema, standby));
+    const second = rival.ask('missed', { queue: false });
     await Promise.all([first.hears('busy'), second.hears('held')]);
     expect([kept.held, await isClosed(schema, standby)]).toEqual([true, false]);
     cutOff.targetPort = standby.port;
@@ -214,6 +216,7 @@ test('a schema that was dropped and made again gets its locks back', async () =>
   await start();
   proxy.heal();
   await until(() => count(`lock_holders WHERE token = ${lock.fencingToken}`));
+  expect(lock.held).toBe(true);
 });
 
 test('instances that boot together on a new database, and a crash, need no grace', async () => {

@@ -3,7 +3,7 @@ import { PostgresServer } from '../../support/postgres-server.js';
 import { Proxy } from '../../support/proxy.js';
 import { SteppedClock } from '../../support/stepped-clock.js';
 import { until } from '../../support/time.js';
-import { stage, start, times } from './support.js';
+import { stage, start } from './support.js';
 
 let server: PostgresServer;
 // What is not committed durably stays in the server's memory for ten seconds, so a crash loses it.
@@ -100,19 +100,23 @@ describe('a broken connection', () => {
     expect([asked.heard, asked.grants[0]!.token, await count('lock_holders')]).toEqual([['held'], Number(token), 1]);
   });
 
-  test('a request that arrives after its own release takes nothing', async () => {
-    const { backend, count } = stage(server);
+  test.each([
+    ['alone', ['key']],
+    ['in a batch', ['key', 'other']],
+  ])('a request that arrives after its own release takes nothing: %s', async (_, keys) => {
+    const { backend, count, untilListening } = stage(server);
     const [slow, door] = [await Proxy.start(server.port), await Proxy.start(server.port)];
     door.targetPort = slow.port;
     // The proxy records only the start of a connection, which creating the schema would fill.
-    await backend();
+    const creator = await backend();
     const a = await backend(door.port);
+    await untilListening(2, creator, a);
     slow.hold('requests');
-    const { ticket } = a.ask('key');
-    await until(() => slow.connections.some(({ opening }) => opening.includes('"ask"')));
+    const asked = keys.map((key) => a.ask(key));
+    await until(() => slow.connections.some(({ opening }) => opening.includes(Buffer.from('/key').toString('hex'))));
     door.targetPort = server.port;
     door.reset();
-    await ticket.release();
+    await Promise.all(asked.map(({ ticket }) => ticket.release()));
     const { localPort } = slow.connections.find(({ listens }) => !listens)!.sockets[1]!;
     slow.heal();
     await until(

@@ -5,7 +5,7 @@ import { CHANNEL } from './tables.sql.js';
  * A plan is kept for as long as the connection, and one that was made while the tables were empty would read them whole once
  * they are full. For the same reason, no two indexes of a table share a column.
  */
-const BY_INDEX = `SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan`;
+export const BY_INDEX = `SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET plan_cache_mode = force_generic_plan`;
 
 /**
  * Less than the silence after which a process replaces its connection, so that a locked table leaves no backend behind. It is
