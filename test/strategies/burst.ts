@@ -4,8 +4,8 @@ import { Child } from '../support/child.js';
 import type { Servers } from '../support/every-strategy.js';
 import { Proxy } from '../support/proxy.js';
 
-/** For how long the process has nothing to do between two rounds of replies, in milliseconds. */
-const IDLE = 300;
+/** Each way, in milliseconds. So far from its server, a process is served only a few thousand calls a second. */
+const DELAY = 200;
 
 /**
  * A process makes `count` calls at once on free keys: locks, and also `once` and leases where the strategy has them. Of each
@@ -20,16 +20,9 @@ export async function expectHarmlessBurst({ ports, specOn }: Servers, count: num
   const kinds: string[] = await crowd.call('kinds');
   const forEachKind = (value: unknown) => Object.fromEntries(kinds.map((kind) => [kind, value]));
 
-  // A call's wait doesn't count the pauses of its process. So replies get through one round at a time, each after the process
-  // has been idle. A wait of 1 s then lasts for only a few rounds, however fast or slow the machine is.
-  let over = false;
-  const burst = crowd.call('ofEveryKind', count, '1s').finally(() => (over = true));
-  while (!over) {
-    for (const proxy of proxies) proxy.hold('replies');
-    await crowd.call('idleFor', IDLE);
-    for (const proxy of proxies) proxy.heal();
-  }
-  const { calls, bystander } = await burst;
+  for (const proxy of proxies) proxy.delay = DELAY;
+  const { calls, bystander } = await crowd.call('ofEveryKind', count, '1s');
+  for (const proxy of proxies) proxy.heal();
 
   expect(calls).toEqual(forEachKind({ served: expect.any(Number), BACKEND_UNAVAILABLE: expect.any(Number) }));
   expect(calls.lock.served).toBeGreaterThan(30);
