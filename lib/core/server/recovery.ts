@@ -97,6 +97,11 @@ export class Recovery<E extends Epoch = Epoch> {
     return this.epoch?.closedFor === 0;
   }
 
+  /** Whether a check is under way. */
+  get checking(): boolean {
+    return this.#checking;
+  }
+
   /** The server may be another, or has refused the epoch. Call it at each connect and each mismatch. */
   doubt(): void {
     this.verified = false;

@@ -1,6 +1,7 @@
 import { backOff } from '../server/back-off.js';
 import { BackendUnavailableError, ShuttingDownError } from '../errors.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
+import { RecoveringError } from '../server/recovery.js';
 import type { RecordChange } from '../strategy.js';
 import type { Clock } from './clock.js';
 import { decode, encode, type SlotRecord } from './slot-record.js';
@@ -66,6 +67,8 @@ export class SlotStore {
       try {
         return await this.#attempt(slot, step, limit);
       } catch (error) {
+        // The server is healthy, and the strategy has already paused.
+        if (error instanceof RecoveringError && !this.#closed) continue;
         left -= Math.min(this.clock.elapsed() - began, limit) + delay;
         if (this.#closed || left <= 0) throw error;
         this.options.onFailure?.(error);

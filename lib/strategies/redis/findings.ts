@@ -1,3 +1,4 @@
+import { InvalidOptionsError } from '../../core/errors.js';
 import type { Finding, StrategyContext } from '../../core/strategy.js';
 import { findingsOf } from '../shared/findings.js';
 import type { ServerConnection } from './connection/server-connection.js';
@@ -32,14 +33,14 @@ export async function checkServers(
   return (await Promise.all(findings)).flat();
 }
 
-/** Warns if a full server may drop locks. A hosted server may refuse to say, which is no reason to stop. */
-export async function warnOfEviction(
-  servers: Iterable<ServerConnection>,
-  logger: StrategyContext['logger'],
-): Promise<void> {
+/** Rejects if a full server would drop locks. A hosted server may refuse to say, which is no reason to stop. */
+export async function refuseEviction(where: string, servers: Iterable<ServerConnection>): Promise<void> {
   const answers = await Promise.all([...servers].map(({ commands }) => commands.client.info('memory').catch(() => '')));
   const finding = answers.map((info) => eviction('Redis', factsIn(info))).find(({ status }) => status === 'problem');
-  if (finding) logger.warn(`${finding.message} ${finding.remedy}`);
+  if (!finding) return;
+  throw new InvalidOptionsError(
+    `${finding.message} ${finding.remedy} To accept that risk, pass allowEviction: true to ${where}.`,
+  );
 }
 
 /** Logs only the first finding that it is given, however many servers and reconnects repeat it. */
@@ -55,21 +56,27 @@ function factsIn(info: string): Facts {
   return Object.fromEntries(info.split(/\r?\n/).map((line) => line.split(':')));
 }
 
-function eviction(name: string, { maxmemory_policy: policy }: Facts): Finding {
+function eviction(name: string, { maxmemory_policy: policy, maxmemory: most }: Facts): Finding {
   const finding = findingsOf('eviction');
   if (policy === undefined)
     return finding('unknown', `${name} names no eviction policy.`, 'Make sure that it never evicts keys.');
   if (policy === 'noeviction') return finding('ok', `${name} evicts nothing.`);
+  // A hosted server that hides its limit still has one.
+  if (most === '0') return finding('ok', `${name} has no memory limit, so it evicts nothing.`);
   return finding(
     'problem',
     `${name} has the eviction policy ${policy}, so it can drop a held lock when it is full.`,
-    'Set "maxmemory-policy noeviction". If this server is a cache, give the locks one of their own.',
+    'Set "maxmemory-policy noeviction": on ElastiCache and MemoryDB in a custom parameter group, on Memorystore with ' +
+      '--update-redis-config, on Azure under Advanced settings, on Redis Cloud as the data eviction policy. If this server ' +
+      'is a cache, give the locks one of their own.',
   );
 }
 
 function memory(name: string, { used_memory: used, maxmemory: most }: Facts): Finding {
   const finding = findingsOf('memory');
-  if (!Number(most)) return finding('ok', `${name} states no memory limit.`);
+  if (most === '0') return finding('ok', `${name} has no memory limit.`);
+  if (most === undefined || used === undefined)
+    return finding('unknown', `${name} does not say how full it is.`, "Watch its memory in your provider's console.");
   const share = Number(used) / Number(most);
   const message = `${name} uses ${Math.round(share * 100)}% of its memory.`;
   if (share < NEARLY_FULL) return finding('ok', message);
@@ -84,7 +91,11 @@ export function persistence(name: string, { aof_enabled: logs, appendfsync }: Fa
   const finding = findingsOf('persistence');
   const remedy = 'Set "appendonly yes" and "appendfsync always", or guard your writes with fencing tokens.';
   if (logs === '0')
-    return finding('warning', `${name} can forget held locks when it restarts, and grant them again.`, remedy);
+    return finding(
+      'warning',
+      `${name} can forget leases and results when it restarts, and the locks of instances that miss the grace.`,
+      remedy,
+    );
   if (logs === undefined || appendfsync === undefined)
     return finding(
       'unknown',
@@ -94,7 +105,7 @@ export function persistence(name: string, { aof_enabled: logs, appendfsync }: Fa
   if (appendfsync === 'always') return finding('ok', `${name} writes each grant to disk before it answers.`);
   return finding(
     'warning',
-    `${name} has appendfsync ${appendfsync}, so a power cut can lose its latest grants.`,
+    `${name} has appendfsync ${appendfsync}, so a power cut can lose its latest leases and results.`,
     remedy,
   );
 }
@@ -102,10 +113,16 @@ export function persistence(name: string, { aof_enabled: logs, appendfsync }: Fa
 export function replicas(name: string, { connected_slaves: count }: Facts, confirmed: boolean): Finding {
   const finding = findingsOf('replicas');
   if (confirmed) return finding('ok', `Replicas of ${name} confirm each grant.`);
+  if (count === undefined)
+    return finding(
+      'unknown',
+      `${name} does not say whether it has replicas.`,
+      'Ask your provider what a failover can lose.',
+    );
   if (!Number(count)) return finding('ok', `${name} shows no replica that could take over with old data.`);
   return finding(
     'warning',
-    `${name} answers before its replicas have a grant, so a failover can lose a held lock.`,
+    `${name} answers before its replicas have a grant, so a failover can lose leases and results, and the locks of instances that miss the grace.`,
     `Pass minReplicas: ${count} to redis(), and check again with --config.`,
   );
 }

@@ -17,6 +17,8 @@ export class Names {
   readonly workers: string;
   /** The records of scheduled jobs. Like results, they belong to the locks' keys, so they follow `prefix`. */
   readonly ticks: string;
+  /** Whether a hash tag in `keyPrefix` puts all counters into one hash slot. */
+  readonly oneHashSlot: boolean;
   readonly #base: string;
   readonly #locks: string;
 
@@ -28,6 +30,7 @@ export class Names {
     if (!tagged && /[{}]/.test(this.#locks))
       throw invalid('The prefix of Redis keys', this.#locks, 'free of braces, or hold a whole hash tag such as {app}');
     this.around = tagged ? ['', '{}:'] : ['{', '}:'];
+    this.oneHashSlot = HASH_TAG.test(this.#base);
     this.counter = this.counterTagged('fence');
     this.workers = `${this.#base}{snowflake}:workers`;
     this.ticks = `${this.#locks}%ticks`;
@@ -66,9 +69,19 @@ export class Names {
     return this.around[0] + lock + this.around[1] + name;
   }
 
+  /** Ends the channel that all processes of the application listen on. Channels know no databases. */
+  everyoneIn(database: number): string {
+    return `all:${database}:${this.#base}`;
+  }
+
   counterTagged(tag: string): string {
     return `${this.#base}{${tag}}:token`;
   }
+}
+
+/** A key in the hash slot of a token counter: the record of an epoch, or the sign that this hash slot is in use. */
+export function siblingOf(counter: string, name: 'epoch' | 'used'): string {
+  return counter.slice(0, -'token'.length) + name;
 }
 
 export function prefixOf(where: string, prefix: unknown): string | undefined {

@@ -15,15 +15,27 @@ const MAX_TRIES = 15;
 export const AT_ONCE = 256;
 
 /** One of our holders as a script tells it. `expiry` is by the server's clock. */
-export type OwnHolder = [kind: NonNullable<LockHolder['kind']>, expiry: number, token: number, owner: string];
+export type OwnHolder = [
+  kind: NonNullable<LockHolder['kind']>,
+  expiry: number,
+  token: number,
+  owner: string,
+  firstReserved?: number,
+  lastReserved?: number,
+];
 /** Another client's lock has no fields. */
 export type StoredHolder = OwnHolder | [];
 
 export function describeHolder(holder: StoredHolder): LockHolder {
   if (holder.length === 0) return {};
-  const [kind, expiry, token, owner] = holder;
+  const [kind, expiry, token, owner, firstReserved] = holder;
   // A token follows the server's clock in microseconds, so it also tells when its grant was made.
-  const grant = { since: new Date(token / 1000), fencingToken: token, expiresAt: new Date(expiry) };
+  const grant = {
+    since: new Date(token / 1000),
+    fencingToken: token,
+    expiresAt: new Date(expiry),
+    ...(firstReserved && { turn: true as const }),
+  };
   const [, pid, host] = (kind !== 'holdAtLeast' && kind !== 'lease' && /\/(\d+)\/(.*)$/s.exec(owner)) || [];
   return host === undefined ? { kind, ...grant } : { kind, host, pid: Number(pid), ...grant };
 }
@@ -41,7 +53,9 @@ export function holdersToRevoke(
         `Stop that client, then delete the Redis key ${quote(lock)}.`,
     );
   }
-  return holders.filter((holder): holder is OwnHolder => holder.length > 0 && holder[2] === (token ?? holder[2]));
+  const hasToken = ([, , own, , first = own, last = own]: OwnHolder): boolean =>
+    token === undefined || token === own || (token >= first && token <= last);
+  return holders.filter((holder): holder is OwnHolder => holder.length !== 0 && hasToken(holder));
 }
 
 /** One call of `list`. It goes through the servers' names in pages, and keeps only the locks with the most waiters. */

@@ -28,7 +28,7 @@ export abstract class TicketBase implements Ticket {
     this.kept ||= this.state === 'granted';
   }
 
-  abstract release(): Promise<void>;
+  abstract release(): Promise<'gone' | void>;
 
   /** Has a granted key last for its ttl or `keepFor`, and reports `held` or `lost`. It also settles if released meanwhile. */
   protected abstract extend(): Promise<void>;

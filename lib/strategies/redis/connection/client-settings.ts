@@ -82,6 +82,11 @@ export function hostNameOf({ sentinels, path, host }: RedisOptions): string | un
   return sentinels || path || !host || isIP(host) ? undefined : host;
 }
 
+/** Whether the client is connected to this machine. */
+export function isOnLoopback({ stream, options }: Redis): boolean {
+  return !!options.path || /^(::1$|(::ffff:)?127\.)/.test(stream?.remoteAddress ?? '');
+}
+
 export function addressOf({ sentinels, name, path, host, port }: RedisOptions): string {
   if (!sentinels) return path ?? `${host}:${port}`;
   return `${sentinels.map((sentinel) => `${sentinel.host}:${sentinel.port}`).join(', ')} (Sentinels of ${name})`;

@@ -30,7 +30,8 @@ export const ADDRESS_OPTIONS = ['url', 'client', ...DRIVER_OPTIONS];
 export type Endpoint = () => Promise<Redis | Cluster>;
 
 /** Checks an address at once. ioredis would dial localhost for whatever is missing. */
-export function endpointOf(where: string, address: Record<string, unknown>): Endpoint {
+export function endpointOf(where: string, given: Record<string, unknown>): Endpoint {
+  const address = withoutUnsetAlternatives(given);
   if ('client' in address) return clientOf(where, address);
   // ioredis would quietly follow one of two, and other processes may be following the other.
   const [first, second] = ['url', 'sentinels', 'path', 'host' in address ? 'host' : 'port'].filter(
@@ -42,6 +43,20 @@ export function endpointOf(where: string, address: Record<string, unknown>): End
   if (first === 'url') options = withUrl(`url in ${where}`, address.url, options);
   if (first === 'sentinels') checkSentinelOptions(where, options);
   return async () => new (await loadDriver())({ ...options, lazyConnect: true } as object) as Redis;
+}
+
+/** A configuration may offer several addresses, of which the environment sets one. */
+function withoutUnsetAlternatives(address: Record<string, unknown>): Record<string, unknown> {
+  const isUnset = (name: string): boolean => {
+    const value = address[name] ?? '';
+    return typeof value === 'string' ? value.trim() === '' : Number.isNaN(value);
+  };
+  const chosen = ['client', 'url', 'sentinels', 'path', 'host'].filter((name) => !isUnset(name));
+  // With none set, the one that is reported is the first.
+  if (chosen.length === 0) return 'url' in address && 'host' in address ? { url: address.url } : address;
+  const alternatives = ['client', 'url', 'sentinels', 'path', 'host', ...(chosen.includes('host') ? [] : ['port'])];
+  const isLeftOut = (name: string): boolean => alternatives.includes(name) && isUnset(name);
+  return Object.fromEntries(Object.entries(address).filter(([name]) => !isLeftOut(name)));
 }
 
 function clientOf(where: string, { client, ...others }: Record<string, unknown>): Endpoint {
@@ -96,7 +111,13 @@ function withUrl(name: string, value: unknown, options: Record<string, unknown>)
 }
 
 function urlOf(name: string, value: unknown): URL {
-  const url = URL.parse(text(name, value));
+  const written = text(name, value);
+  if (/^["'`]/.test(written)) {
+    throw new InvalidOptionsError(
+      `${name} begins with a quotation mark. Take the quotes off where it is set: docker --env-file, for one, keeps them.`,
+    );
+  }
+  const url = URL.parse(written);
   // A raw / ? or # in a password ends the host early, which puts the rest of it, and the @, into another part.
   if (
     !url?.hostname ||

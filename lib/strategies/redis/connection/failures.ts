@@ -1,4 +1,4 @@
-import { BackendUnavailableError } from '../../../core/errors.js';
+import { BackendUnavailableError, InvalidOptionsError } from '../../../core/errors.js';
 import { untilReady } from '../../shared/start-up.js';
 
 /** What to do about a failure at start-up. */
@@ -44,6 +44,7 @@ const REMEDIES: readonly [RegExp, Remedy | string][] = [
   [/NOPERM|ACL failure|can't (run this command|access)/, final('Give the user the rights that the manual lists.')],
   [/DB index is out of range|SELECT is not allowed/, final('Check the database number. Every server has database 0.')],
   [/MOVED \d/, final('This is a Cluster: pass an ioredis Cluster as client.')],
+  [/CROSSSLOT/, final('This server reads hash tags in its own way, as Redis Enterprise does: take the braces out of keyPrefix and prefix.')],
   [/cluster support disabled/, final('This is no Cluster: pass its url, or an ioredis Redis as client.')],
   [/(unknown|unsupported) command .eval/i, final('Locks need EVAL and EVALSHA. If this is a Sentinel, pass it in sentinels, with a name.')],
   [/(unknown|unsupported) command .wait/i, final('This server cannot confirm writes: leave minReplicas out.')],
@@ -119,6 +120,7 @@ export function untilConnected(
     longestPause: 10,
     silence: () => ({ message: 'Redis gave no answer.', advice: usual }),
     diagnose(error) {
+      if (error instanceof InvalidOptionsError) throw error;
       const remedy = remedyOf(error);
       if (!remedy.vague || !problem?.advice) problem = { ...remedy, message: (error as Error).message };
       return { message: problem.message, advice: problem.advice ?? usual, final: problem.final };

@@ -3,7 +3,7 @@ import type { Redis } from 'ioredis';
 import { backOff } from '../../../core/server/back-off.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { afterSilence, clearInterval, clearTimeout, setInterval, setTimeout } from '../../shared/real-time.js';
-import { addressOf, hideFromTracing, hostNameOf, passwordOf, settingsFor } from './client-settings.js';
+import { addressOf, hideFromTracing, hostNameOf, isOnLoopback, passwordOf, settingsFor } from './client-settings.js';
 import {
   BAD_PASSWORD_FUNCTION,
   Failure,
@@ -29,6 +29,8 @@ const RECONNECT_TIMEOUT = 900;
 export interface ClientOptions {
   /** The longest pause between two attempts, in milliseconds. */
   readonly longestPause: number;
+  /** The same for a server on this machine, if that is another. */
+  readonly longestLocalPause?: number | undefined;
   /** Runs on each new connection before it counts as up. If it rejects, the attempt has failed. */
   prepare(client: Redis): Promise<unknown>;
   onUp(): void;
@@ -54,6 +56,7 @@ export class ReconnectingClient {
   #attempt: { client?: Redis } | undefined;
   #failures = 0;
   #upSince = -Infinity;
+  #wasLocal = false;
   #bytesRead = 0;
   #silentFor = 0;
   #pause: NodeJS.Timeout | undefined;
@@ -123,6 +126,7 @@ export class ReconnectingClient {
     this.problem = undefined;
     this.#failures = 0;
     this.#upSince = performance.now();
+    this.#wasLocal = isOnLoopback(this.client);
     this.options.onUp();
   }
 
@@ -154,7 +158,8 @@ export class ReconnectingClient {
     client?.disconnect();
     client?.stream?.destroy();
     if (this.up) return this.#dropped();
-    const pause = backOff(++this.#failures, 50, this.options.longestPause);
+    const { longestPause, longestLocalPause } = this.options;
+    const pause = backOff(++this.#failures, 50, (this.#wasLocal && longestLocalPause) || longestPause);
     // A DNS query can't be cancelled. More of them would queue in Node's thread pool, ahead of the application's own.
     if (name) dns.lookup(name, () => this.hurry());
     this.#connectIn(name ? DNS_TIMEOUT : pause);

@@ -16,16 +16,16 @@ export interface Step {
   readonly light?: boolean;
   /** Whether it is large enough to have a script to itself. */
   readonly heavy?: boolean;
-  /** Steps that wait to be sent go in this order: renewals, releases, the rest, repeats. */
-  readonly priority?: 'renewal' | 'release' | 'repeat' | undefined;
+  /** Steps that wait to be sent go in this order: reclaims, renewals, releases, the rest, repeats. */
+  readonly priority?: 'reclaim' | 'renewal' | 'release' | 'repeat' | undefined;
   /** Whether its answer counts without the replicas' confirmation. */
   readonly unconfirmed?: boolean;
   /** Whether this reply changed nothing that matters, so that it counts even if too few replicas confirm. */
   readonly grantsNothing?: ((reply: unknown) => boolean) | undefined;
   /** Its name and arguments, asked for each time that it is sent. `undefined` withdraws it. */
   encode(): (string | number)[] | undefined;
-  /** `sentAt` is a reading of `performance.now()` from before it was last written. */
-  answered(reply: unknown, sentAt: number): void;
+  /** `sentAt` is a reading of `performance.now()` from before it was last written. If it was `repeated`, it may have run twice. */
+  answered(reply: unknown, sentAt: number, repeated: boolean): void;
   /** `since` is when the server went out of reach. A refusal has none. */
   failed(error: BackendUnavailableError, since?: number): void;
 }
@@ -45,12 +45,24 @@ export class Script {
   }
 
   /** The first call on a connection carries the source, and those behind it can't overtake it. */
-  run(client: Redis, keys: readonly string[], steps: readonly unknown[]): Promise<unknown[]> {
+  run(
+    client: Redis,
+    keys: readonly string[],
+    steps: readonly unknown[],
+    more: readonly string[] = [],
+  ): Promise<unknown> {
     const loaded = this.#loadedBy === client;
     this.#loadedBy = client;
     const { lastKeys } = this;
-    const rest = [keys.length + lastKeys.length, ...keys, ...lastKeys, JSON.stringify(steps), ...this.args] as const;
-    return (loaded ? client.evalsha(this.#sha, ...rest) : client.eval(this.source, ...rest)) as Promise<unknown[]>;
+    const rest = [
+      keys.length + lastKeys.length,
+      ...keys,
+      ...lastKeys,
+      JSON.stringify(steps),
+      ...this.args,
+      ...more,
+    ] as const;
+    return loaded ? client.evalsha(this.#sha, ...rest) : client.eval(this.source, ...rest);
   }
 
   /** The server has flushed its scripts. */

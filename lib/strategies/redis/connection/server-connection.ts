@@ -4,7 +4,7 @@ import type { Finding } from '../../../core/strategy.js';
 import { Listener } from './listener.js';
 import { ReconnectingClient } from './reconnecting-client.js';
 import { Script, type Step } from './script.js';
-import { StepSender } from './step-sender.js';
+import { StepSender, type Gate } from './step-sender.js';
 
 export interface ServerOptions {
   /**
@@ -17,6 +17,9 @@ export interface ServerOptions {
   /** Keys that every call of the script declares, after all others. */
   readonly lastKeys?: readonly string[];
   readonly channel: string;
+  readonly commonChannel?: string | undefined;
+  /** Makes what guards this server's steps against a loss of its data. */
+  gateFor?(server: ServerConnection): Gate | undefined;
   readonly minReplicas: number;
   /** A key that the script which tests wake-ups may name. Proxies need one to route it, and a Cluster node takes none. */
   readonly probeKey?: string;
@@ -34,6 +37,7 @@ export interface ServerOptions {
 /** The way to one server: a connection on which steps are run, and one that listens for wake-ups. */
 export class ServerConnection {
   readonly commands: ReconnectingClient;
+  readonly gate: Gate | undefined;
   readonly #sender: StepSender;
   readonly #listener: Listener;
 
@@ -41,11 +45,15 @@ export class ServerConnection {
     const script = new Script(options.script, options.args, options.lastKeys);
     const onMessage = (message: string): void => options.onMessage(message, this);
     let outage = false;
+    this.gate = options.gateFor?.(this);
     this.commands = new ReconnectingClient(template, {
       longestPause: 500,
+      // A new server on this machine waits only briefly for those who remember the old one.
+      longestLocalPause: this.gate && 100,
       prepare: (client) => options.prepare?.(client, script) ?? client.ping(),
       onUp: () => {
         outage = false;
+        this.gate?.suspect();
         this.#sender.flushSoon();
         this.#listener.retest();
         options.onChange(this);
@@ -59,6 +67,7 @@ export class ServerConnection {
     });
     this.#sender = new StepSender(this.commands, script, {
       minReplicas: options.minReplicas,
+      gate: this.gate,
       onMessage,
       onRefused: (steps, error) => options.onRefused?.(steps, error) ?? false,
       // A new connection looks the master up again.
@@ -69,6 +78,7 @@ export class ServerConnection {
     });
     this.#listener = new Listener(template, this.commands, {
       channel: options.channel,
+      commonChannel: options.commonChannel,
       keys: options.probeKey === undefined ? [] : [options.probeKey],
       onMessage,
       onChange: () => options.onChange(this),
@@ -101,6 +111,16 @@ export class ServerConnection {
     this.#sender.send(step);
   }
 
+  /** Sends the steps that the gate has held back. */
+  flush(): void {
+    this.#sender.flushSoon();
+  }
+
+  /** Fails them, or has them sent elsewhere. */
+  failQueued(cause: Error): void {
+    this.#sender.failQueued(cause);
+  }
+
   /** Has the listening connection tested, because a wake-up seems to have been missed. */
   checkListener(): void {
     this.#listener.suspect();
@@ -108,6 +128,7 @@ export class ServerConnection {
 
   /** Steps that are still unanswered fail. */
   close(): void {
+    this.gate?.close();
     this.commands.close();
     this.#listener.close();
     this.#sender.recall();

@@ -14,10 +14,30 @@ const IN_FLIGHT_WEIGHT = 64 * BATCH_WEIGHT;
 const MAX_DROPS = 3;
 const REPLICA_TIMEOUT = 750;
 /** Each priority's queue, in the order in which they are served. */
-const QUEUE_OF = { renewal: 0, release: 1, usual: 2, repeat: 3 };
+const QUEUE_OF = { reclaim: 0, renewal: 1, release: 2, usual: 3, repeat: 4 };
+/**
+ * A link is slow if none of its first round trips, nor any since, took under so many milliseconds. There a few steps go out
+ * at once, so that they travel while the process makes the next ones. Under a heavy load full batches are cheaper.
+ */
+const SLOW_LINK = { roundTrip: 0.8, samples: 32, steps: 8, batchesInFlight: 16 };
+
+/** Decides whether steps may go to a server that may have lost its data. */
+export interface Gate {
+  /** Whether they may go now. If not, the gate has the sender flush or fail them later. */
+  passes(): boolean;
+  /** What each call of the script gets after its other keys, and after its other arguments. */
+  keysFor(counter: string): readonly string[];
+  argsFor(steps: readonly Step[]): readonly string[];
+  /** The script has run none of these steps, and has answered with a number. They are sent again. */
+  refused(steps: readonly Step[], reason: number): void;
+  /** The server may be another than before. */
+  suspect(): void;
+  close(): void;
+}
 
 export interface SenderOptions {
   readonly minReplicas: number;
+  readonly gate: Gate | undefined;
   /** A message for this process that came with the replies. */
   onMessage(message: string): void;
   /** May take over steps that the server refused as a whole, by returning true. */
@@ -41,12 +61,20 @@ type Confirmation = Promise<BackendUnavailableError | undefined>;
 
 /** Sends the steps of one turn of the event loop together, and keeps them through a routine reconnect. */
 export class StepSender {
-  readonly #queues = Object.keys(QUEUE_OF).map(() => new LinkedQueue<Step>());
+  /** Two for each priority: the steps that were put back, and the new ones. */
+  readonly #queues = Array.from({ length: 2 * Object.keys(QUEUE_OF).length }, () => new LinkedQueue<Step>());
   readonly #inFlight = new LinkedQueue<Batch>();
   #weightInFlight = 0;
   #drops = 0;
   #scheduled = false;
   #confirmation: Confirmation | undefined;
+  /** Steps that a connection took with it unanswered. */
+  readonly #repeated = new WeakSet<Step>();
+  #hasRepeated = false;
+  /** How many round trips of this connection were slow, or -Infinity once one was not. */
+  #slowRoundTrips = 0;
+  #unflushed = 0;
+  #flushing = false;
 
   constructor(
     private readonly connection: ReconnectingClient,
@@ -55,14 +83,22 @@ export class StepSender {
   ) {}
 
   send(step: Step): void {
-    this.#queues[QUEUE_OF[step.priority ?? 'usual']]!.join(step);
+    this.#queues[2 * QUEUE_OF[step.priority ?? 'usual'] + 1]!.join(step);
     this.flushSoon();
+    if (this.#slowRoundTrips < SLOW_LINK.samples || step.light || ++this.#unflushed < SLOW_LINK.steps) return;
+    if (this.#inFlight.size < SLOW_LINK.batchesInFlight && !this.#flushing && !this.connection.problem) this.#flush();
+  }
+
+  /** The server has refused the gate's check, so it would refuse these steps too. */
+  failQueued(cause: Error): void {
+    const steps = this.#takeAll();
+    if (!this.options.onRefused(steps, cause)) this.#fail(steps, cause);
   }
 
   flushSoon(): void {
     if (this.#scheduled) return;
     this.#scheduled = true;
-    nextTick(this.#flush);
+    nextTick(this.#flushAsScheduled);
   }
 
   /** The connection is gone. What it hadn't answered goes first on the next one. */
@@ -70,8 +106,11 @@ export class StepSender {
     const batches = this.#inFlight.toArray();
     for (const batch of batches) this.#land(batch);
     this.#confirmation = undefined;
+    this.#slowRoundTrips = 0;
     const steps = batches.flatMap((batch) => batch.steps);
     if (steps.length === 0) return;
+    this.#hasRepeated = true;
+    for (const step of steps) this.#repeated.add(step);
     if (++this.#drops < MAX_DROPS) return [...steps, ...this.#takeAll()].forEach((step) => this.send(step));
     this.#drops = 0;
     this.#fail(steps, new Failure('it keeps closing the connection'));
@@ -86,14 +125,31 @@ export class StepSender {
     return this.#queues.flatMap((queue) => Array.from({ length: queue.size }, () => queue.shift()!));
   }
 
-  readonly #flush = (): void => {
+  get #hasQueued(): boolean {
+    return this.#queues.some(({ size }) => size > 0);
+  }
+
+  readonly #flushAsScheduled = (): void => {
     this.#scheduled = false;
-    const { up, problem, downSince } = this.connection;
-    if (problem) for (const step of this.#takeAll()) step.failed(problem, downSince);
-    else if (!up || this.#confirmation) return;
-    else if (this.options.minReplicas > 0) this.#writeConfirmed();
-    else this.#writeQueued(undefined);
+    this.#flush();
   };
+
+  #flush(): void {
+    const { up, problem, downSince } = this.connection;
+    this.#unflushed = 0;
+    if (problem) return this.#takeAll().forEach((step) => step.failed(problem, downSince));
+    if (!up || this.#confirmation || !this.#hasQueued || this.options.gate?.passes() === false) return;
+    this.#flushing = true;
+    if (this.options.minReplicas > 0) this.#writeConfirmed();
+    else this.#writeQueued(undefined);
+    this.#flushing = false;
+  }
+
+  /** Steps that the server didn't run keep their place ahead of those that were made since. */
+  #putBack(steps: readonly Step[]): void {
+    for (const step of steps) this.#queues[2 * QUEUE_OF[step.priority ?? 'usual']]!.join(step);
+    this.flushSoon();
+  }
 
   /** Returns whether any of the steps that it wrote needs confirming. */
   #writeQueued(confirmation: Confirmation | undefined): boolean {
@@ -164,9 +220,11 @@ export class StepSender {
     const keys = [batch.counter];
     for (const { key } of batch.steps) keys.push(key);
     for (const { helpers } of batch.steps) if (helpers) keys.push(...helpers);
+    const { gate } = this.options;
+    if (gate) keys.push(...gate.keysFor(batch.counter));
     batch.item = this.#inFlight.join(batch);
     const sentAt = performance.now();
-    this.script.run(this.connection.client, keys, batch.encoded).then(
+    this.script.run(this.connection.client, keys, batch.encoded, gate?.argsFor(batch.steps)).then(
       (replies) =>
         confirmation
           ? confirmation.then((shortfall) => this.#deliver(batch, replies, sentAt, shortfall))
@@ -179,20 +237,27 @@ export class StepSender {
     this.#inFlight.leave(batch.item!);
     batch.item = undefined;
     this.#weightInFlight -= batch.weight;
-    if (this.#queues.some(({ size }) => size > 0)) this.flushSoon();
+    if (this.#hasQueued) this.flushSoon();
   }
 
-  #deliver(batch: Batch, replies: unknown[], sentAt: number, shortfall: BackendUnavailableError | undefined): void {
+  #deliver(batch: Batch, answer: unknown, sentAt: number, shortfall: BackendUnavailableError | undefined): void {
     if (!batch.item) return;
     this.#land(batch);
     this.#drops = 0;
     const { steps } = batch;
+    if (this.#slowRoundTrips >= 0)
+      this.#slowRoundTrips += performance.now() - sentAt < SLOW_LINK.roundTrip ? -Infinity : 1;
+    if (typeof answer === 'number') {
+      this.options.gate!.refused(steps, answer);
+      return this.#putBack(steps);
+    }
+    const replies = answer as unknown[];
     for (let index = 0; index < steps.length; index++) {
       const step = steps[index]!;
       const reply = replies[index];
       if (typeof reply === 'string') this.#fail([step], new Error(reply));
       else if (shortfall && !step.unconfirmed && reply !== 0 && !step.grantsNothing?.(reply)) step.failed(shortfall);
-      else step.answered(reply, sentAt);
+      else step.answered(reply, sentAt, this.#hasRepeated && this.#repeated.has(step));
     }
     for (let index = steps.length; index < replies.length; index++) this.options.onMessage(replies[index] as string);
   }
@@ -203,7 +268,8 @@ export class StepSender {
     this.#land(batch);
     if (error.message.startsWith('NOSCRIPT')) {
       this.script.unload();
-      for (const step of batch.steps) this.send(step);
+      this.options.gate?.suspect();
+      this.#putBack(batch.steps);
     } else if (!this.options.onRefused(batch.steps, error)) this.#fail(batch.steps, error);
   }
 

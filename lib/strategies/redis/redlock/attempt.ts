@@ -1,3 +1,4 @@
+import { clearTimeout, setTimeout } from '../../shared/real-time.js';
 import { ignore } from '../connection/failures.js';
 import type { Node, Question } from './node.js';
 import type { Judge, Quorum } from './quorum.js';
@@ -6,7 +7,7 @@ import { REVOKED } from './votes.lua.js';
 
 /** The share of a ttl that is left to a node whose clock runs fast. */
 const DRIFT = 0.02;
-/** How long slow nodes get when a renewal needs their answers, before the lock is copied to others instead. */
+/** How long slow nodes get when a renewal or a release needs their answers. A renewal then copies the lock to others. */
 const RENEWAL_GRACE = 100;
 
 type Vote = [granted: 1, token: number, micros: number] | [granted: 0, obstacle: string];
@@ -84,17 +85,40 @@ export class Attempt {
     return 'held';
   }
 
-  /** Resolves once a majority has answered. A node that misses the release gets it when it returns. */
-  release(keepUntil = 0): Promise<void> {
+  /**
+   * Resolves once a majority has answered. A node that misses the release gets it when it returns. For a lock that was
+   * `granted`, it resolves to `'gone'` if so many nodes lacked it that another could have had a majority.
+   */
+  async release(keepUntil = 0, granted = false): Promise<'gone' | void> {
+    const { nodes, spare } = this.quorum;
+    const mayBeGone = granted && !this.#over;
     this.#over = true;
-    if (this.#touched.size === 0) return Promise.resolve();
-    return this.quorum.onMajority((node, done, failed) =>
-      this.#touched.has(node) ? this.#releaseOn(node, keepUntil, done, failed) : done(),
-    );
+    if (this.#touched.size === 0) return;
+    let [lacking, unheard] = [0, nodes.length];
+    let onAnswer = ignore;
+    const heard = (lacked: boolean): void => {
+      unheard--;
+      if (lacked) lacking++;
+      onAnswer();
+    };
+    await this.quorum.onMajority((node, done, failed) => {
+      const answered = (lacked: boolean): void => (heard(lacked), done());
+      if (!this.#touched.has(node)) answered(false);
+      else this.#releaseOn(node, keepUntil, answered, (error) => (heard(false), failed(error)));
+    });
+    if (!mayBeGone) return;
+    const isDecided = (): boolean => lacking > spare || lacking + unheard <= spare;
+    if (!isDecided()) {
+      await new Promise<void>((resolve) => {
+        const timer = setTimeout(resolve, RENEWAL_GRACE);
+        onAnswer = () => void (isDecided() && resolve(clearTimeout(timer)));
+      });
+    }
+    return lacking > spare ? 'gone' : undefined;
   }
 
   /** It travels behind the request on the same connection, so it needn't wait for a straggler's answer. */
-  #releaseOn(node: Node, keepUntil: number, answered: () => void, failed: (error: Error) => void): void {
+  #releaseOn(node: Node, keepUntil: number, answered: (lacked: boolean) => void, failed: (error: Error) => void): void {
     const missed = (error: Error): void => {
       // A node that refuses a step on a sound connection may do so for good, and what it is owed would pile up.
       if (node.problem) node.owe(this.id, () => this.#releaseOn(node, keepUntil, ignore, ignore));
@@ -103,7 +127,11 @@ export class Attempt {
     if (node.problem) return missed(node.problem);
     const keepFor = (): number => Math.max(0, Math.ceil(keepUntil - performance.now()));
     const encode = (): (string | number)[] => ['release', `${this.id}`, keepFor()];
-    node.send({ key: this.lock, withWaiters: true, priority: 'release', encode }, answered, missed);
+    node.send(
+      { key: this.lock, withWaiters: true, priority: 'release', encode },
+      (reply, _, repeated) => answered(reply === 0 && !repeated),
+      missed,
+    );
   }
 
   readonly #count: Judge<Vote, 'won' | Refusal> = (votes, last) => {

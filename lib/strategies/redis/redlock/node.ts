@@ -68,7 +68,11 @@ export class Node {
     return this.server.commands.problem;
   }
 
-  send<R>(question: Question, answered: (reply: R) => void, failed: (error: BackendUnavailableError) => void): void {
+  send<R>(
+    question: Question,
+    answered: (reply: R, sentAt: number, repeated: boolean) => void,
+    failed: (error: BackendUnavailableError) => void,
+  ): void {
     const { key, priority, light = false } = question;
     const { names } = this.options;
     this.server.send({
@@ -78,7 +82,7 @@ export class Node {
       priority,
       light,
       encode: () => question.encode(this),
-      answered: answered as (reply: unknown) => void,
+      answered: answered as Step['answered'],
       failed,
     });
   }

@@ -1,6 +1,6 @@
 import type { Redis } from 'ioredis';
 import { InvalidOptionsError } from '../../../core/errors.js';
-import { duration, invalid, optionsOf, type Duration } from '../../../core/option-checks.js';
+import { duration, flag, invalid, optionsOf, type Duration } from '../../../core/option-checks.js';
 import type { Strategy } from '../../../core/strategy.js';
 import {
   ADDRESS_OPTIONS,
@@ -22,11 +22,13 @@ export interface RedlockOptions {
   maxTtl?: Duration;
   /** Replaces `lock:` or `<namespace>:lock:` at the start of a lock's Redis key. */
   prefix?: string;
+  /** Accepts nodes that evict keys when they are full, and so can drop a lock that is held. */
+  allowEviction?: boolean | string;
 }
 
 /** Exclusive locks and worker slots on a majority of independent Redis servers. */
 export function redlock(options: RedlockOptions): Strategy {
-  const { nodes, ...given } = optionsOf('redlock()', options, ['nodes', 'maxTtl', 'prefix']);
+  const { nodes, ...given } = optionsOf('redlock()', options, ['nodes', 'maxTtl', 'prefix', 'allowEviction']);
   if (!Array.isArray(nodes)) throw invalid('nodes in redlock()', nodes, 'an array of URLs, options or clients');
   if (nodes.length < 3) {
     throw new InvalidOptionsError(
@@ -35,6 +37,7 @@ export function redlock(options: RedlockOptions): Strategy {
   }
   const prefix = prefixOf('redlock()', given.prefix);
   const maxTtl = duration('maxTtl in redlock()', given.maxTtl ?? '60s', 500);
+  const mayEvict = flag('allowEviction in redlock()', given.allowEviction ?? false);
   const endpoints = Array.from(nodes, (node, index) => endpointOfNode(`nodes[${index}] of redlock()`, node));
   return {
     name: 'redlock',
@@ -55,7 +58,7 @@ export function redlock(options: RedlockOptions): Strategy {
       const keyPrefix = keyPrefixOf(templates);
       const backend = new RedlockBackend(templates, { keyPrefix, namespace, prefix, maxTtl, logger });
       try {
-        await startUp(backend, context);
+        await startUp(backend, context, mayEvict);
         return backend;
       } catch (error) {
         await backend.close();

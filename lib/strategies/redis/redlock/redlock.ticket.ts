@@ -96,9 +96,11 @@ export class RedlockTicket extends TicketBase {
     this.observer.lost('revoked');
   }
 
-  release(): Promise<void> {
+  release(): Promise<'gone' | void> {
     const attempt = this.#attempt;
-    const released = attempt?.release(this.kept ? this.keepUntil : 0).catch(this.#releaseFailed);
+    const released = attempt
+      ?.release(this.kept ? this.keepUntil : 0, this.state === 'granted')
+      .catch(this.#releaseFailed);
     if (this.state === 'released') return released ?? Promise.resolve();
     this.stop();
     if (attempt) this.host.untrack(attempt);

@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises';
 import { InvalidOptionsError } from '../../../core/errors.js';
 import type { StrategyContext } from '../../../core/strategy.js';
 import { failureOf, ignore, untilConnected, type Remedy } from '../connection/failures.js';
-import { warnOfEviction } from '../findings.js';
+import { refuseEviction } from '../findings.js';
 import type { Node } from './node.js';
 import type { RedlockBackend } from './redlock.backend.js';
 
@@ -10,7 +10,11 @@ import type { RedlockBackend } from './redlock.backend.js';
 const SILENT_NODE_TIMEOUT = 1000;
 
 /** Resolves once a majority is connected, even if some of it has no vote yet. */
-export async function startUp(backend: RedlockBackend, { signal, logger }: StrategyContext): Promise<void> {
+export async function startUp(
+  backend: RedlockBackend,
+  { signal, logger }: StrategyContext,
+  mayEvict: boolean,
+): Promise<void> {
   const { quorum, membership } = backend;
   const problems = (): Error[] => quorum.nodes.flatMap((node) => node.server.problem ?? []);
   const deadline = performance.now() + SILENT_NODE_TIMEOUT;
@@ -29,10 +33,12 @@ export async function startUp(backend: RedlockBackend, { signal, logger }: Strat
   );
 
   const servers = quorum.nodes.map(({ server }) => server).filter(({ commands }) => commands.up);
-  const checks = Promise.all([membership.survey().then(() => backend.ping()), warnOfEviction(servers, logger)]);
-  const outage = await Promise.race([
-    checks.then(ignore, (error: Error) => error),
-    sleep(SILENT_NODE_TIMEOUT, undefined, { ref: false }),
+  const silence = sleep(SILENT_NODE_TIMEOUT, undefined, { ref: false });
+  const pinged = membership.survey().then(() => backend.ping());
+  const [outage] = await Promise.all([
+    Promise.race([pinged.then(ignore, (error: Error) => error), silence]),
+    // Each node is asked apart, so that a silent one hides nothing.
+    ...(mayEvict ? [] : servers).map((server) => Promise.race([refuseEviction('redlock()', [server]), silence])),
   ]);
   if (membership.duplicate) throw new InvalidOptionsError(membership.duplicate);
   if (outage) return logger.warn(`Locks are refused for now. ${outage.message}`);

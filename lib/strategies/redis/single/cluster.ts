@@ -5,9 +5,9 @@ import { clearInterval, now, setInterval, setTimeout } from '../../shared/real-t
 import { copyCluster, seedsOf } from '../connection/cluster-client.js';
 import { Failure, unavailable, UNSERVED_HASH_SLOT } from '../connection/failures.js';
 import type { Step } from '../connection/script.js';
-import { ServerConnection, type ServerOptions } from '../connection/server-connection.js';
-import type { Names } from '../names.js';
-import { hashSlotTagOf, type Topology } from './topology.js';
+import { ServerConnection } from '../connection/server-connection.js';
+import { siblingOf, type Names } from '../names.js';
+import { hashSlotTagOf, type Topology, type TopologyOptions } from './topology.js';
 
 /** A redirected step is tried again this often, this many milliseconds apart, before it counts as failed. */
 const REDIRECTS = 30;
@@ -20,6 +20,7 @@ const REFRESH_INTERVAL = 5000;
  * WAIT behind a write. Replicas are connected too, so that a promoted one already counts this process as listening.
  */
 export class ClusterTopology implements Topology {
+  readonly sharded = true;
   readonly #map: Cluster;
   readonly #seeds: readonly ClusterNode[];
   readonly #servers = new Map<string, ServerConnection>();
@@ -30,12 +31,13 @@ export class ClusterTopology implements Topology {
   #masters: (string | undefined)[] = [];
   #mapError: unknown;
   #refreshedAt = -Infinity;
+  #refreshDue = false;
   #closed = false;
 
   constructor(
     template: Cluster,
     private readonly names: Names,
-    private readonly options: ServerOptions,
+    private readonly options: TopologyOptions,
   ) {
     this.#map = copyCluster(template, (cause) => (this.#mapError = cause));
     this.#seeds = [...seedsOf(this.#map)];
@@ -56,6 +58,32 @@ export class ClusterTopology implements Topology {
     const masters = [...new Set(this.#masters)];
     if (masters.length === 0) return unavailable(this.#name, this.#mapError);
     return masters.map((address) => this.#servers.get(address!)?.problem).find((problem) => problem !== undefined);
+  }
+
+  /** A node records its epoch under the lowest tag that it serves. Tags are scattered, so a resharding seldom changes that. */
+  epochCountersOf(server: ServerConnection): string[] {
+    const { names } = this;
+    if (names.oneHashSlot) return this.serverOf(names.counter) === server ? [names.counter] : [];
+    const [address] = [...this.#servers].find(([, each]) => each === server) ?? [];
+    if (address === undefined || !this.#masters.includes(address)) return [];
+    let tag = 0;
+    while (this.#masters[slotOf(`${tag}`)] !== address) tag++;
+    return [names.counterTagged(`${tag}`)];
+  }
+
+  epochKeysOf(counter: string): string[] {
+    return [siblingOf(counter, 'used')];
+  }
+
+  /** A reading that has just been made may be too old, so another follows. */
+  refresh(): void {
+    if (this.#refreshDue) return;
+    this.#refreshDue = true;
+    this.#refresh();
+    setTimeout(() => {
+      this.#refreshDue = false;
+      this.#refresh();
+    }, 5 * REDIRECT_DELAY).unref();
   }
 
   serverOf(key: string): ServerConnection | undefined {
@@ -109,9 +137,18 @@ export class ClusterTopology implements Topology {
 
     const before = this.#masters;
     this.#masters = this.#map.slots.map((addresses) => addresses[0]);
+    const masters = new Set(this.#masters);
+    /** The nodes that have gained or lost a hash slot, and whether that was by resharding alone. */
+    const changed = new Map<string | undefined, boolean>();
+    for (const [slot, master] of this.#masters.entries()) {
+      if (master === before[slot]) continue;
+      const resharded = before[slot] !== undefined && masters.has(before[slot]);
+      for (const address of [master, before[slot]]) changed.set(address, resharded && changed.get(address) !== false);
+    }
     // A hash slot's new master may not have all that the old one had, and nothing need have disconnected.
-    for (const address of new Set(this.#masters.filter((master, slot) => master !== before[slot]))) {
-      const server = this.#servers.get(address!);
+    for (const [address, resharded] of changed) {
+      const server = this.#servers.get(address ?? '');
+      if (server) this.options.onRearranged(server, resharded);
       if (server?.commands.up) this.options.onChange(server);
     }
   }

@@ -64,8 +64,7 @@ local function allows(lock, value, kind, limit)
   return not value or (value == SHARED and kind == 'shared')
 end
 
-local function grant(lock, owner, ttl, kind)
-  local token = nextToken()
+local function setGrant(lock, owner, ttl, kind, token)
   if kind == 'exclusive' then
     setHolder(lock, token, owner, ttl)
   else
@@ -75,6 +74,11 @@ local function grant(lock, owner, ttl, kind)
     call('HSET', helper(lock, 'tokens'), owner, whole(token))
     extendShare(lock, owner, ttl)
   end
+end
+
+local function grant(lock, owner, ttl, kind)
+  local token = nextToken()
+  setGrant(lock, owner, ttl, kind, token)
   granted = true
   return token
 end

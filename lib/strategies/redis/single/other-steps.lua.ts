@@ -1,4 +1,4 @@
-/** The steps for results, leases, operators, start-up and records. */
+/** The steps for reclaims, turns, results, leases, operators, start-up and records. */
 export const OTHER_STEPS = `
 -- Returns the request's id, 'revoked' or 'lease' if it is either, and the process.
 local function partsOf(owner)
@@ -45,6 +45,43 @@ end
 
 local function holdsAlone(value, id)
   return select(2, exclusiveHolder(value)) == id .. ':' .. caller
+end
+
+-- Whether all that the server has of the lock was granted before token. It has then been released, since token was granted.
+local function isOlder(lock, value, token)
+  if not hasShares(value) then return (exclusiveHolder(value) or token) < token end
+  for _, sharer in ipairs(call('ZRANGEBYSCORE', helper(lock, 'shares'), '(' .. whole(now()), '+inf')) do
+    if (tonumber(call('HGET', helper(lock, 'tokens'), sharer)) or 0) >= token then return false end
+  end
+  return true
+end
+
+-- Puts a grant back while the epoch is closed, which it is until the time latest at most. Then it renews, and answers so.
+function steps.reclaim(lock, id, ttl, kind, limit, digits, latest, keepFor, turn)
+  local owner, value, token = id .. ':' .. caller, call('GET', lock), tonumber(digits)
+  call('ZREM', helper(lock, 'queue'), kind .. ' ' .. limit .. ' ' .. ttl .. ' ' .. owner)
+  lastToken, granted = math.max(nextToken(), tonumber(match(turn or digits, '%d+$'))), true
+  local isThere = tokenOf(lock, value, owner) == token or tokenOf(lock, value, id .. ':revoked:' .. caller) == token
+  if not isThere and isClosed and now() < latest then
+    if value == 'nd1 ' .. kind then
+      setGrant(lock, owner, ttl, kind, token)
+    elseif not value or isOlder(lock, value, token) then
+      call('DEL', lock, helper(lock, 'shares'), helper(lock, 'tokens'))
+      setGrant(lock, owner, ttl, kind, token)
+    end
+  end
+  return steps.renew(lock, id, ttl, keepFor, turn)
+end
+
+-- Returns the first of count tokens, or 0 if the lock isn't this owner's.
+function steps.reserve(lock, id, count)
+  local value, left = call('GET', lock), call('PTTL', lock)
+  if not holdsAlone(value, id) or left < 0 then return 0 end
+  writeEvenIfFull(lock)
+  local first = nextToken()
+  lastToken, granted = first + count - 1, true
+  noteTurn(lock, format('%d %d %d', exclusiveHolder(value), first, lastToken), whole(left + 1))
+  return first
 end
 
 -- Returns { 'found', result }, or else what acquire returns for a single try.
@@ -139,7 +176,7 @@ function steps.revoke(lock, token, owner)
     local expiry = ownExpiry(lock, token)
     if expiry then left = expiry - now() end
     if left < 0 then return 'it has no expiry, so a holder that is out of reach would never lose it' end
-    call('DEL', helper(lock, 'tokens'))
+    if expiry then call('DEL', helper(lock, 'tokens')) end
     setHolder(lock, token, revoked, left + 1)
     if expiry then announceExpiry(lock, left + 1) end
   end
@@ -173,7 +210,8 @@ local function sharers(lock, cursor)
 end
 
 -- Returns { live waiters, where to go on counting or -1, the next cursor or '0', holder, ... }. A holder is
--- { kind, when it ends, token, owner }, or {} for another client. A from of -1, or a cursor of '', skips that part.
+-- { kind, when it ends, token, owner }, with a turn's first and last token after that, or {} for another client.
+-- A from of -1, or a cursor of '', skips that part.
 function steps.inspect(lock, from, cursor)
   local state, value = { 0, -1, '0' }, cursor ~= '' and call('GET', lock)
   if from >= 0 then state[1], state[2] = countWaiting(lock, from) end
@@ -181,6 +219,8 @@ function steps.inspect(lock, from, cursor)
   if token then
     local kept = keptAs(lock, token, owner)
     state[4] = { kept or 'exclusive', now() + call('PTTL', lock), token, owner }
+    local own, first, last = match(call('HGET', helper(lock, 'tokens'), 'turn') or '', '^(%d+) (%d+) (%d+)')
+    if tonumber(own) == token then state[4][5], state[4][6] = tonumber(first), tonumber(last) end
   elseif hasShares(value) then
     local owners
     owners, state[3] = sharers(lock, cursor)
@@ -222,6 +262,11 @@ function steps.swap(hash, field, expected, record)
   if stored ~= '' then call('HDEL', hash, '') end
   call('HSET', hash, field, record)
   return 1
+end
+
+-- The same for a worker slot that is not the caller's, whose holder may yet put its record back.
+function steps.swapIfOpen(...)
+  return isClosedToCaller and 0 or steps.swap(...)
 end
 
 -- Returns { the next cursor or '0', { field, record, ... } }.

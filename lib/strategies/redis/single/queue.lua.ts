@@ -111,6 +111,7 @@ end
 -- Hands the lock on from the head of the queue, dropping the dead. A process that polls takes its turn itself, so a
 -- dead one never gets a whole ttl. Returns true if it stopped to let other scripts in.
 local function advance(lock)
+  if isClosed then return false end
   local queue, shortest, unfinished = helper(lock, 'queue'), math.huge, false
   local turns = 0
   while true do

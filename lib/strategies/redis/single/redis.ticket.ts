@@ -1,14 +1,18 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
+import { setTimeout } from '../../shared/real-time.js';
 import { ignore } from '../connection/failures.js';
 import { TicketBase } from '../ticket-base.js';
+import { NO_GRANT, UNFINISHED } from './lock-steps.lua.js';
 import type { StepRunner } from './step-runner.js';
 import type { Topology } from './topology.js';
 import type { Waiter, WaitingRoom, WaitingRooms } from './waiting-room.js';
 
 /** A result of more characters than this has a script to itself. */
 const LARGE_RESULT = 8192;
+/** How soon a request that tries once asks again while the holder is being asked whether it still holds. */
+const STALE_HOLDER_PAUSE = 25;
 
 /** What a ticket needs of its backend. */
 export interface TicketHost {
@@ -17,16 +21,24 @@ export interface TicketHost {
   readonly runner: StepRunner;
   /** Whether replicas must confirm a grant. */
   readonly confirms: boolean;
+  /** Counts the changes of epoch that this process has seen. */
+  readonly epochs: number;
+  /** That count after the last change that it noticed too late to reclaim anything. */
+  lastMissedEpoch(lock: string): number;
+  /** For how many more milliseconds the server of `lock` grants nothing, at most. */
+  closedFor(lock: string): number;
   askLater(ticket: RedisTicket): void;
   /** Goes on clearing dead waiters from a long queue, behind the score `from`. */
   sweep(lock: string, from: number): void;
-  untrack(ticket: RedisTicket): void;
+  /** With `staysTaken`, the key is meant to outlast the ticket. */
+  untrack(ticket: RedisTicket, staysTaken: boolean): void;
 }
 
 type QueuedReply = [status: 'queued' | 'joined', nextRecheck: number, unheard: 0 | 1, sweepFrom: number];
-type AcquireReply = number | ['held', number] | ['busy'] | ['again'] | ['found', string] | QueuedReply;
+type AcquireReply =
+  number | ['held', number] | ['busy'] | ['again'] | ['soon'] | ['closed'] | ['found', string] | QueuedReply;
 type RenewReply = number | ['revoked'];
-type StoreReply = [outcome: 'stored' | 'forgotten' | 'lost', unfinished?: 0 | 1];
+type StoreReply = [outcome: 'stored' | 'forgotten' | 'lost', released?: number];
 
 const isFound = (reply: unknown): boolean => (reply as unknown[])[0] === 'found';
 
@@ -47,6 +59,14 @@ export class RedisTicket extends TicketBase implements Waiter {
   #isGivingUp = false;
   #lease: { readonly secret: string; confirmed: boolean } | undefined;
   #releaseAnswered = false;
+  #releaseSent = false;
+  /** The host's count of epochs when it was made, and when the server last confirmed its grant. */
+  readonly #madeIn: number;
+  #confirmedIn = 0;
+  /** Until when the server has promised the grant. */
+  #expiry = 0;
+  /** The tokens that it has reserved, as the script stores them. */
+  #turn: string | undefined;
 
   constructor(
     private readonly host: TicketHost,
@@ -58,6 +78,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     private readonly found: ((result: string) => void) | undefined,
   ) {
     super(lock, request, observer);
+    this.#madeIn = host.epochs;
   }
 
   ask(isRecheck = false): void {
@@ -68,11 +89,50 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (this.state === 'asking' && this.#asksInFlight === 0) this.#sendAcquire(false, 'repeat');
   }
 
+  /** Asks the server what has become of it. */
+  refresh(): void {
+    if (this.state === 'granted') this.renew();
+    else this.askAgain();
+  }
+
+  /** The epoch is closed for up to `ms`, or has opened if that is 0. */
+  waitForOpening(ms: number): void {
+    if (this.state !== 'asking') return;
+    if (ms > 0) this.observer.recovering?.(ms);
+    else this.ask();
+  }
+
+  /** Puts its grant back on a server that has lost its data, and takes reclaims `until` that time of its clock. */
+  reclaim(until: number): Promise<void> | undefined {
+    if (this.state !== 'granted' || this.#lease?.confirmed) return undefined;
+    // A holder that is storing its result has stopped holding, but that step still needs the grant.
+    const isInUse = (): boolean =>
+      performance.now() < this.#expiry && (this.#isGivingUp || (this.observer.holds?.() ?? true));
+    if (!isInUse()) return void (this.#isGivingUp || this.observer.lost());
+    const { ttl, kind, limit } = this.request;
+    const step = ['reclaim', `${this.id}`, `${ttl}`, kind, `${limit}`, `${this.#token}`, until];
+    return new Promise((resolve, failed) =>
+      this.host.runner.send(this.lock, {
+        priority: 'reclaim',
+        // It moves no deadline of the holder's, so the replicas can confirm the next renewal instead.
+        unconfirmed: true,
+        encode: () => (this.state === 'granted' ? [...step, ...this.#renewalArguments()] : void resolve()),
+        answered: (reply) => {
+          if (reply === this.#token) this.#confirmedIn = this.host.epochs;
+          else if (this.state === 'granted') this.#renewed(typeof reply === 'number' ? 0 : (reply as RenewReply), 0);
+          resolve();
+        },
+        failed,
+      }),
+    );
+  }
+
   /** The server has handed the lock on to this ticket. */
   handedOver(token: number): void {
     if (this.state !== 'asking') return;
     // The message goes out before the replicas have the grant. Asking again writes it anew, with a WAIT behind it.
-    if (this.host.confirms) this.#sendAcquire(false);
+    // And a message from before a loss of data tells of a grant that the server may no longer have.
+    if (this.host.confirms || this.#madeIn !== this.host.epochs) this.#sendAcquire(false);
     else this.#granted(token, this.#firstSentAt!);
   }
 
@@ -99,12 +159,12 @@ export class RedisTicket extends TicketBase implements Waiter {
         grantsNothing: (reply) => (reply as StoreReply)[0] !== 'stored',
         encode: () => (release ? [...step, ...this.#releaseArguments()] : step),
         answered: (reply) => {
-          const [outcome, unfinished] = reply as StoreReply;
+          const [outcome, released = 0] = reply as StoreReply;
           if (release) {
             this.#end();
             this.#releaseAnswered = true;
             this.#needsRelease = false;
-            if (unfinished) this.#releaseAgain();
+            if (released & UNFINISHED) this.#releaseAgain();
           }
           resolve(outcome);
         },
@@ -126,10 +186,18 @@ export class RedisTicket extends TicketBase implements Waiter {
     return made;
   }
 
-  release(): Promise<void> {
+  async reserve(count: number): Promise<number | undefined> {
+    const step = ['reserve', `${this.id}`, count];
+    const first = await this.host.runner.run<number>(this.lock, step, { priority: 'renewal' });
+    if (first === 0) return undefined;
+    this.#turn = `${this.#token} ${first} ${first + count - 1}`;
+    return first;
+  }
+
+  release(): Promise<'gone' | void> {
     this.#end();
     if (!this.#needsRelease || this.#lease?.confirmed) return Promise.resolve();
-    const released = new Promise<void>((resolve, reject) => this.#sendRelease(resolve, reject));
+    const released = new Promise<'gone' | void>((resolve, reject) => this.#sendRelease(resolve, reject));
     return this.#lease ? released.then(() => this.#endUnconfirmedLease()) : released;
   }
 
@@ -141,8 +209,7 @@ export class RedisTicket extends TicketBase implements Waiter {
         priority: 'renewal',
         encode: () => {
           if (this.state !== 'granted' || this.#lease?.confirmed) return void resolve();
-          const step = ['renew', `${this.id}`, `${ttl}`];
-          return this.keepUntil ? [...step, this.keepFor] : step;
+          return ['renew', `${this.id}`, `${ttl}`, ...this.#renewalArguments()];
         },
         answered: (reply, sentAt) => {
           if (this.state === 'granted') this.#renewed(reply as RenewReply, sentAt);
@@ -156,28 +223,45 @@ export class RedisTicket extends TicketBase implements Waiter {
     });
   }
 
+  #renewalArguments(): (string | number)[] {
+    if (this.#turn) return [0, this.#turn];
+    return this.keepUntil ? [this.keepFor] : [];
+  }
+
+  #held(token: number, since: number): void {
+    this.#confirmedIn = this.host.epochs;
+    this.#expiry = Math.max(this.#expiry, since + this.request.ttl);
+    this.observer.held(token, since, this.request.ttl);
+  }
+
   #renewed(reply: RenewReply, sentAt: number): void {
     if (typeof reply !== 'number') this.observer.lost('revoked');
-    else if (reply > 0) this.observer.held(reply, sentAt, this.request.ttl);
+    else if (reply > 0) this.#held(reply, sentAt);
     else if (!this.#isGivingUp) this.observer.lost();
   }
 
   #end(): void {
     this.state = 'released';
     this.#leaveRoom();
-    this.host.untrack(this);
+    this.host.untrack(this, this.kept || this.#lease !== undefined);
   }
 
   #sendAcquire(isRecheck: boolean, priority?: 'repeat'): void {
     this.#asksInFlight++;
+    let sentIn = 0;
     this.host.runner.send(this.lock, {
       priority,
       helpers: this.found && this.host.runner.withResult(this.lock),
       grantsNothing: this.found && isFound,
-      encode: () => (this.state === 'asking' ? this.#acquireStep(isRecheck) : undefined),
+      encode: () => {
+        sentIn = this.host.epochs;
+        return this.state === 'asking' ? this.#acquireStep(isRecheck) : undefined;
+      },
       answered: (reply, sentAt) => {
         this.#asksInFlight--;
-        this.#acquired(reply as AcquireReply, sentAt, isRecheck);
+        // The answer may be that of a master that has been replaced since.
+        if (sentIn !== this.host.epochs && this.state === 'asking') this.ask();
+        else this.#acquired(reply as AcquireReply, sentAt, isRecheck);
       },
       failed: (error, since) => {
         this.#asksInFlight--;
@@ -215,6 +299,8 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (reply[0] === 'queued' || reply[0] === 'joined') return this.#queued(reply);
     if (this.state !== 'asking') return this.#releaseAgain();
     if (reply[0] === 'again') return this.ask();
+    if (reply[0] === 'soon') return void setTimeout(() => this.ask(), STALE_HOLDER_PAUSE);
+    if (reply[0] === 'closed') return this.waitForOpening(this.host.closedFor(this.lock));
     if (reply[0] === 'busy' || reply[0] === 'found') {
       this.state = 'denied';
       // A copy that was sent on an earlier connection may yet be granted.
@@ -249,7 +335,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     this.state = 'granted';
     this.#token = token;
     this.#leaveRoom();
-    this.observer.held(token, since, this.request.ttl);
+    this.#held(token, since);
   }
 
   #leaveRoom(): void {
@@ -264,21 +350,31 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (this.#releaseAnswered) this.#sendRelease(ignore, ignore);
   }
 
-  #sendRelease(done: () => void, failed: (error: BackendUnavailableError) => void): void {
+  #sendRelease(done: (answer?: 'gone') => void, failed: (error: BackendUnavailableError) => void): void {
+    const isFirst = !this.#releaseSent;
+    this.#releaseSent = true;
     this.host.runner.send(this.lock, {
       unconfirmed: true,
       priority: 'release',
       encode: () => {
-        if (this.#outOfQueue && !this.kept) return ['release', `${this.id}`];
-        return ['release', `${this.id}`, ...this.#releaseArguments()];
+        const step = [this.#turn ? 'endTurn' : 'release', `${this.id}`];
+        return this.#outOfQueue && !this.kept ? step : [...step, ...this.#releaseArguments()];
       },
-      answered: (unfinished) => {
+      answered: (reply, _, repeated) => {
         this.#releaseAnswered = true;
-        if (unfinished) this.#sendRelease(done, failed);
-        else done();
+        const isGone = (reply as number) & NO_GRANT && isFirst && !repeated && this.#expectsGrant();
+        const answer = isGone ? 'gone' : undefined;
+        if ((reply as number) & UNFINISHED) this.#sendRelease(() => done(answer), failed);
+        else done(answer);
       },
       failed: (error) => (this.isReleaseWorthRepeating() ? failed(error) : done()),
     });
+  }
+
+  /** A grant that went with the server's data is no loss if its release comes while nobody else can have had it. */
+  #expectsGrant(): boolean {
+    if (this.#token === 0 || this.#isGivingUp) return false;
+    return this.#confirmedIn === this.host.epochs || this.#confirmedIn < this.host.lastMissedEpoch(this.lock);
   }
 
   #releaseArguments(): (string | number)[] {

@@ -25,12 +25,23 @@ async function failureOf(action: () => unknown) {
   return error;
 }
 
+test.each([
+  { url: undefined, host, port: 1 },
+  { url: '', host, port: '1' },
+  { url, host: undefined, port: NaN },
+])('an address that is unset gives way to one that is set: %#', async (address) => {
+  expect((await endpointOf('redis()', address)()).options).toMatchObject({ host, port: 1 });
+});
+
 test.each<[string, any, RegExp]>([
   ['no options', undefined, /redis\(\) must be an object/],
   ['a bare URL', url, /redis\(\) must be an object/],
   ['no address', { password: SECRET }, /needs an address/],
   ['an unset url', { url: undefined }, /url in redis\(\) is undefined\. Is its environment variable set/],
   ['an empty url', { url: ' ' }, /url in redis\(\) must be a string that isn't empty/],
+  ['a url that kept its quotes', { url: `"${url}"` }, /begins with a quotation mark/],
+  ['no address that is set', { url: undefined, host: undefined, port: undefined }, /url in redis\(\) is undefined/],
+  ['a grace in bare seconds', { url, grace: 5 }, /grace in redis\(\).*write '5s'/],
   ['a url with no scheme', { url: `${SECRET}@${host}:1` }, /must look like redis:/],
   ['a url of another kind', { url: `http://:${SECRET}@${host}:1` }, /must look like redis:/],
   ['a url with no host', { url: 'redis://' }, /must look like redis:/],

@@ -137,10 +137,25 @@ describe('start-up', () => {
     await expect(appOn(shards)).rejects.toThrow(/must be a single server.*use redis\(\)/);
   });
 
-  test('warns of an eviction policy on any node', async () => {
-    await nodes[1]!.admin.config('SET', 'maxmemory-policy', 'allkeys-lru');
-    onCleanup(() => nodes[1]!.admin.config('SET', 'maxmemory-policy', 'noeviction'));
-    expect((await appOn(nodes)).logs).toEqual([expect.stringContaining('allkeys-lru')]);
+  test('refuses a node that evicts, unless that is allowed', async () => {
+    await nodes[1]!.admin.config('SET', 'maxmemory-policy', 'allkeys-lru', 'maxmemory', '100mb');
+    onCleanup(() => nodes[1]!.admin.config('SET', 'maxmemory-policy', 'noeviction', 'maxmemory', '0'));
+    await expect(appOn(nodes)).rejects.toThrow(/allkeys-lru.*allowEviction: true to redlock\(\)/);
+    await appOn({ nodes: nodes.map(({ url }) => url), allowEviction: true });
+  });
+
+  test('a holder whose lock was deleted on a majority is told at its release', async () => {
+    const namespace = 'robbed';
+    const app = await appOn(nodes, { namespace });
+    const robbedOn = (count: number) =>
+      app.withLock('key', async () => {
+        for (const { admin } of nodes) await until(() => admin.exists(`${namespace}:lock:key`));
+        for (const { admin } of nodes.slice(0, count)) await admin.del(`${namespace}:lock:key`);
+        return 'ran';
+      });
+    const majority = Math.floor(nodes.length / 2) + 1;
+    expect(await robbedOn(majority - 1)).toBe('ran');
+    await expect(robbedOn(majority)).rejects.toMatchObject({ code: 'LOCK_LOST' });
   });
 
   test('the rights that the manual lists are enough', async () => {

@@ -19,10 +19,14 @@ const scriptsRun = async () =>
   );
 
 test.each([
-  [undefined, undefined, ['lock:a%25%7Bb%7D:/é', '{fence}:token', '{snowflake}:workers']],
-  ['shop', undefined, ['shop:lock:a%25%7Bb%7D:/é', 'shop:{fence}:token', 'shop:{snowflake}:workers']],
-  ['shop', 'mutex:', ['mutex:a%25%7Bb%7D:/é', 'shop:{fence}:token', 'shop:{snowflake}:workers']],
-  [undefined, '', ['a%25%7Bb%7D:/é', '{fence}:token', '{snowflake}:workers']],
+  [undefined, undefined, ['lock:a%25%7Bb%7D:/é', '{fence}:epoch', '{fence}:token', '{snowflake}:workers']],
+  [
+    'shop',
+    undefined,
+    ['shop:lock:a%25%7Bb%7D:/é', 'shop:{fence}:epoch', 'shop:{fence}:token', 'shop:{snowflake}:workers'],
+  ],
+  ['shop', 'mutex:', ['mutex:a%25%7Bb%7D:/é', 'shop:{fence}:epoch', 'shop:{fence}:token', 'shop:{snowflake}:workers']],
+  [undefined, '', ['a%25%7Bb%7D:/é', '{fence}:epoch', '{fence}:token', '{snowflake}:workers']],
 ])('with namespace %p and prefix %p the keys are %p', async (namespace, prefix, expected) => {
   const { locks } = await startApp({ strategy: redis({ url: server.url, prefix }), namespace });
   const { fencingToken } = await locks.acquire('a%{b}:/é');
@@ -42,7 +46,7 @@ test('helper keys carry the lock as their hash tag, all expire, and go with the 
   const writer = locks.acquire('k');
   await until(async () => (await locks.inspect('k')).waiting === 1);
   const stored = ['lock:k', '{lock:k}:queue', '{lock:k}:seen', '{lock:k}:shares', '{lock:k}:tokens'];
-  expect(await keys()).toEqual([...stored, '{fence}:token'].toSorted());
+  expect(await keys()).toEqual([...stored, '{fence}:epoch', '{fence}:token'].toSorted());
   for (const key of stored) expect(await server.admin.pttl(key)).toBeGreaterThan(0);
   expect(await server.admin.get('lock:k')).toBe('nd1 shared');
   expect(await server.admin.zrange('{lock:k}:queue', '0', '-1')).toEqual([
@@ -54,12 +58,12 @@ test('helper keys carry the lock as their hash tag, all expire, and go with the 
   expect(await server.admin.pttl('lock:k')).toBeLessThanOrEqual(20_001);
   await short.release();
   await (await writer).release();
-  expect(await keys()).toEqual(['{fence}:token']);
+  expect(await keys()).toEqual(['{fence}:epoch', '{fence}:token']);
 });
 
 test('tokens keep growing when the counter is ahead of the clock', async () => {
   const { locks } = await startApp({ strategy: redis({ url: server.url }), snowflake: false });
-  await server.admin.set('{fence}:token', '8000000000000001');
+  await server.admin.set('{fence}:epoch', '{fence}:token', '8000000000000001');
   expect((await locks.acquire('k')).fencingToken).toBe(8000000000000002);
 });
 

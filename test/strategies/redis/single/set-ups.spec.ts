@@ -189,18 +189,23 @@ describe('a user with only the rights that the manual lists', () => {
 });
 
 describe('the eviction policy', () => {
-  const warningsOn = async (...flags: string[]) => {
-    const { logs } = await startApp({ strategy: redis({ url: (await RedisServer.start(...flags)).url }) });
-    return logs.filter((line) => line.includes('eviction'));
-  };
+  const EVICTS = ['--maxmemory-policy', 'volatile-lru', '--maxmemory', '100mb'];
 
-  test('gets a warning if it can drop locks', async () => {
-    expect(await warningsOn('--maxmemory-policy', 'volatile-lru')).toEqual([expect.stringContaining('volatile-lru')]);
-    expect(await warningsOn()).toEqual([]);
+  test('fails start-up if it can drop locks, unless that is allowed or there is no limit', async () => {
+    const { url, admin } = await RedisServer.start(...EVICTS);
+    await expect(startApp({ strategy: redis({ url }) })).rejects.toMatchObject({
+      code: 'OPTIONS_INVALID',
+      message: expect.stringMatching(/volatile-lru.*noeviction.*ElastiCache.*allowEviction: true to redis\(\)/),
+    });
+    await startApp({ strategy: redis({ url, allowEviction: 'true' }) });
+    await admin.config('SET', 'maxmemory', '0');
+    await startApp({ strategy: redis({ url }) });
   });
 
   test('does not stop start-up if the server will not tell it', async () => {
-    expect(await warningsOn('--maxmemory-policy', 'volatile-lru', '--rename-command', 'INFO', '')).toEqual([]);
+    const { url } = await RedisServer.start(...EVICTS, '--rename-command', 'INFO', '');
+    const { locks } = await startApp({ strategy: redis({ url }) });
+    expect(await locks.withLock('key', () => 'ran')).toBe('ran');
   });
 });
 

@@ -1,0 +1,206 @@
+import {
+  Recovery,
+  type Epoch,
+  type Grace,
+  type RecoverySteps,
+  type StartTimer,
+} from '../../../core/server/recovery.js';
+import { clearTimeout, now, setTimeout } from '../../shared/real-time.js';
+import { isRefusal } from '../connection/failures.js';
+import { Script, type Step } from '../connection/script.js';
+import type { ServerConnection } from '../connection/server-connection.js';
+import type { Gate } from '../connection/step-sender.js';
+import { siblingOf } from '../names.js';
+import { EpochRecord, type Sighting } from './epoch-record.js';
+import { EPOCH_SCRIPT } from './epoch.lua.js';
+import { UNUSED_HASH_SLOT } from './lock.lua.js';
+import type { RedisTicket } from './redis.ticket.js';
+import type { Topology } from './topology.js';
+
+const realTimer: StartTimer = (ms, action) => {
+  const timer = setTimeout(action, ms).unref();
+  return () => clearTimeout(timer);
+};
+
+/** What a gate needs of its backend. */
+export interface GateHost {
+  readonly topology: Topology;
+  readonly grace: Grace;
+  /** Whether start-up is over. */
+  readonly started: boolean;
+  /** The arguments of the epoch's script. */
+  readonly epochArgs: readonly string[];
+  readonly renewWorkerSlot: (() => Promise<void>) | undefined;
+  ticketsOn(server: ServerConnection): Iterable<RedisTicket>;
+  /** Counts the changes of epoch that this process has seen. */
+  epochs: number;
+}
+
+/** Shards behind one address have several records. A loss in any of them changes the whole. */
+interface ServerEpoch extends Epoch {
+  readonly sightings: ReadonlyMap<string, Sighting>;
+}
+
+/** Holds one server's steps back until its epoch is known, and carries that epoch with each batch. */
+export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
+  readonly recovery: Recovery<ServerEpoch>;
+  /** The host's count of epochs after the last change that it noticed too late to reclaim anything. */
+  lastMissedEpoch = 0;
+  readonly #script: Script;
+  #passing = false;
+  #suspicious = true;
+  #resharded = false;
+  /** What follows the lock script's own arguments: the record, its id, the mode, and the first token that isn't stale. */
+  #args: string[] = [];
+  /** Steps that found their hash slot unused, and have had the epoch checked since. */
+  readonly #vetted = new WeakSet<Step>();
+  #opensBy = 0;
+  /** The closed epoch that the waiters have been told of. */
+  #announced: string | undefined;
+
+  constructor(
+    private readonly host: GateHost,
+    private readonly server: ServerConnection,
+  ) {
+    this.#script = new Script(EPOCH_SCRIPT, host.epochArgs);
+    this.recovery = new Recovery(this, host.renewWorkerSlot, realTimer);
+  }
+
+  /** For how many more milliseconds nothing is granted, at most. */
+  get closedFor(): number {
+    return this.recovery.open ? 0 : Math.max(1, Math.ceil(this.#opensBy - now()));
+  }
+
+  /** The node has gained or lost hash slots, or the address has turned out to have shards. */
+  rearranged(resharded: boolean): void {
+    this.#resharded = resharded;
+    this.suspect();
+  }
+
+  /** Another process has begun or opened an epoch. */
+  notified(): void {
+    if (this.server.commands.up && this.#records.length > 0) this.recovery.check();
+  }
+
+  passes(): boolean {
+    if (!this.#passing && !this.recovery.checking) this.recovery.check();
+    return this.#passing;
+  }
+
+  keysFor(counter: string): readonly string[] {
+    return this.host.topology.epochKeysOf(counter);
+  }
+
+  argsFor(steps: readonly Step[]): readonly string[] {
+    const args = this.#args;
+    if (!this.host.topology.sharded || args[2] || !steps.some((step) => this.#vetted.has(step))) return args;
+    return [args[0]!, args[1]!, 'vetted', ...args.slice(3)];
+  }
+
+  refused(steps: readonly Step[], reason: number): void {
+    if (reason === UNUSED_HASH_SLOT) for (const step of steps) this.#vetted.add(step);
+    this.#passing = false;
+    this.recovery.doubt();
+  }
+
+  suspect(): void {
+    this.#passing = false;
+    this.#suspicious = true;
+    // At start-up the first step asks for the check. By then it is known whether this process can listen.
+    if (this.host.started || this.recovery.epoch || this.recovery.checking) this.recovery.doubt();
+  }
+
+  close(): void {
+    this.recovery.close();
+  }
+
+  async check(known: ServerEpoch | undefined): Promise<ServerEpoch> {
+    const { commands, wakeUps } = this.server;
+    const records = this.#records;
+    // A Cluster's replica has no epoch of its own until it becomes a master.
+    if (records.length === 0) return { id: '', closedFor: 0, sightings: new Map() };
+    if (!commands.up) throw commands.problem ?? commands.unavailable();
+    const at = {
+      client: commands.client,
+      grace: this.host.grace,
+      suspicious: this.#suspicious,
+      remembers: this.host.started,
+      seesListeners: wakeUps,
+      resharded: this.#resharded,
+    };
+    this.#suspicious = false;
+    try {
+      const [any] = known?.sightings.values() ?? [];
+      const found = await Promise.all(
+        records.map((record) => {
+          const last = known?.sightings.get(record.key);
+          // One shard's listeners say nothing of those that another shard has.
+          if (records.length > 1) return record.check(last, last && { ...last, closedFor: 1 }, at);
+          return record.check(last, any, at);
+        }),
+      );
+      return {
+        id: found.map(({ id }) => id).join(),
+        closedFor: Math.max(...found.map(({ closedFor }) => closedFor)),
+        sightings: new Map(found.map((sighting, index) => [records[index]!.key, sighting])),
+      };
+    } catch (error) {
+      this.#suspicious ||= at.suspicious;
+      if ((error as Error).message.startsWith('NOSCRIPT')) {
+        this.#script.unload();
+        this.suspect();
+      } else if (isRefusal(error)) this.host.topology.refresh();
+      throw error;
+    }
+  }
+
+  changed({ closedFor }: ServerEpoch): void {
+    this.#passing = false;
+    this.host.epochs++;
+    if (closedFor > 0) return;
+    this.lastMissedEpoch = this.host.epochs;
+    for (const ticket of this.host.ticketsOn(this.server)) ticket.refresh();
+  }
+
+  async reclaim({ sightings }: ServerEpoch): Promise<void> {
+    const until = Math.max(...Array.from(sightings.values(), (sighting) => sighting.until));
+    await Promise.all(Array.from(this.host.ticketsOn(this.server), (ticket) => ticket.reclaim(until)));
+  }
+
+  async checkIn({ sightings }: ServerEpoch): Promise<void> {
+    const { client } = this.server.commands;
+    await Promise.all(this.#records.map((record) => record.checkIn(client, sightings.get(record.key)?.id ?? '')));
+  }
+
+  resume({ id, closedFor, sightings }: ServerEpoch): void {
+    const stale = [...sightings.values()].filter((sighting) => sighting.stale);
+    const [record = ''] = sightings.size === 1 ? sightings.keys() : [];
+    this.#args = [record, record && id];
+    if (closedFor > 0 || stale.length > 0) this.#args.push(closedFor > 0 ? 'closed' : '');
+    if (stale.length > 0) this.#args.push(`${Math.max(...stale.map((sighting) => Number(sighting.id)))}`);
+    this.#opensBy = now() + closedFor;
+    const closedEpoch = closedFor > 0 ? id : undefined;
+    if (closedEpoch !== this.#announced) {
+      this.#announced = closedEpoch;
+      for (const ticket of this.host.ticketsOn(this.server)) ticket.waitForOpening(this.closedFor);
+    }
+    this.#passing = true;
+    this.server.flush();
+  }
+
+  failed(error: unknown): void {
+    // If the connection has failed instead, the steps wait for the next one or fail with the outage.
+    if (isRefusal(error)) this.server.failQueued(error as Error);
+  }
+
+  holdsLocks(): boolean {
+    for (const { state } of this.host.ticketsOn(this.server)) if (state === 'granted') return true;
+    return false;
+  }
+
+  get #records(): EpochRecord[] {
+    return this.host.topology
+      .epochCountersOf(this.server)
+      .map((counter) => new EpochRecord(siblingOf(counter, 'epoch'), counter, this.#script));
+  }
+}
