@@ -127,6 +127,7 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
       remembers: this.host.started,
       seesListeners: wakeUps,
       resharded: this.#resharded,
+      hasShards: records.length > 1,
     };
     this.#suspicious = false;
     try {
@@ -134,9 +135,7 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
       const found = await Promise.all(
         records.map((record) => {
           const last = known?.sightings.get(record.key);
-          // One shard's listeners say nothing of those that another shard has.
-          if (records.length > 1) return record.check(last, last && { ...last, closedFor: 1 }, at);
-          return record.check(last, any, at);
+          return record.check(last, last ?? any, at);
         }),
       );
       return {

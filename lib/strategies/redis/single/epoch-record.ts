@@ -48,6 +48,8 @@ export interface Circumstances {
   readonly seesListeners: boolean;
   /** Whether the server has just become a master by resharding, which loses nothing. */
   readonly resharded: boolean;
+  /** Whether several shards are behind the address. None of them need see every listener. */
+  readonly hasShards: boolean;
 }
 
 /**
@@ -95,7 +97,7 @@ export class EpochRecord {
   /** Whether the server only had its keys removed. Every process then still listens, so the last to check in opens the epoch. */
   async #isIntact(previous: Sighting | undefined, runId: string, at: Circumstances): Promise<boolean> {
     if (!previous) return at.resharded;
-    if (previous.client !== at.client || previous.closedFor > 0 || !at.seesListeners) return false;
+    if (previous.client !== at.client || previous.closedFor > 0 || !at.seesListeners || at.hasShards) return false;
     return runId ? runId === previous.runId : previous.marker !== '' && this.#hasMarker(at.client, previous.marker);
   }
 

@@ -111,7 +111,7 @@ test('an address as it comes from the environment works', async () => {
   for (const address of addresses as unknown as RedisAddress[]) {
     const { locks } = await startApp({ strategy: redis(address), snowflake: false });
     expect(await locks.withLock('key', () => server.admin.info('keyspace'))).toMatch(
-      /^# Keyspace\s+db2:keys=2,\S+\s*$/,
+      /^# Keyspace\s+db2:keys=3,\S+\s*$/,
     );
   }
 });

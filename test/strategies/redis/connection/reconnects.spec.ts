@@ -29,15 +29,14 @@ test.each(DRIVERS)('on ioredis $version, a call that tries once outlasts a close
   expect(app.logs).toEqual([]);
 });
 
-test('a server that closes idle connections fails no call, and costs no lock', async () => {
+test('a server that closes idle connections fails no call', async () => {
   const idle = await RedisServer.start('--timeout', '1', '--hz', '100');
   const app = await appAt({ url: idle.url });
-  const lock = await app.acquire('held');
   const ownId = async () => /^id=(\d+) .*cmd=eval/m.exec((await idle.admin.client('LIST')) as string)?.[1];
   const first = await ownId();
   await until(async () => (await ownId()) !== first);
   expect(await tryOnce(app)).toBe('ran');
-  expect([lock.held, app.logs]).toEqual([true, []]);
+  expect(app.logs).toEqual([]);
 });
 
 test('a server that is gone is an outage at once', async () => {

@@ -63,7 +63,7 @@ test('helper keys carry the lock as their hash tag, all expire, and go with the 
 
 test('tokens keep growing when the counter is ahead of the clock', async () => {
   const { locks } = await startApp({ strategy: redis({ url: server.url }), snowflake: false });
-  await server.admin.set('{fence}:epoch', '{fence}:token', '8000000000000001');
+  await server.admin.set('{fence}:token', '8000000000000001');
   expect((await locks.acquire('k')).fencingToken).toBe(8000000000000002);
 });
 

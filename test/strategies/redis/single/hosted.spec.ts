@@ -1,6 +1,7 @@
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import type { LockService } from 'nestjs-distributed';
 import { redis } from 'nestjs-distributed/redis';
+import { failureOf, unavailable } from '../../../../lib/strategies/redis/connection/failures.js';
 import { startApp } from '../../../support/app.js';
 import { Proxy } from '../../../support/proxy.js';
 import { QUICK_SYNC, startReplica, untilReplicated } from '../../../support/redis-replicas.js';
@@ -42,6 +43,15 @@ describe('shards behind one endpoint, with no TIME, PUBSUB or UNLINK', () => {
       expect(time).toBeGreaterThanOrEqual(before - 50);
       expect(time).toBeLessThanOrEqual(Date.now() + 50);
     }
+  });
+});
+
+test('a hash tag that the server reads in its own way gets the remedy', () => {
+  // Redis Enterprise takes the tag up to the last brace. Its refusal is imitated, since Redis takes it up to the first.
+  const refusal = new Error("CROSSSLOT Keys in request don't hash to the same slot");
+  expect(failureOf(unavailable('host', refusal)).remedy).toEqual({
+    final: true,
+    advice: expect.stringContaining('take the braces out'),
   });
 });
 

@@ -85,6 +85,17 @@ describe('after a flush', () => {
     expect(await holder.once('once', () => 'again', { keep: '1 min' })).toBe('ran');
   });
 
+  test('a lease that is being made is kept', async () => {
+    const { proxy, holder, rival, name } = await pair(server);
+    proxy.hold('replies');
+    const lease = holder.lease('key', { ttl: '1 min' });
+    await until(() => server.admin.exists(name));
+    await server.admin.flushall();
+    proxy.heal();
+    const { fencingToken } = (await lease)!;
+    expect((await rival.inspect('key')).holders).toMatchObject([{ kind: 'lease', fencingToken }]);
+  });
+
   test('a holder that misses the grace is told, and takes nothing back', async () => {
     const { proxy, holder, rival, name } = await pair(server);
     const [lock, finish] = [await holder.acquire('key'), gate()];
@@ -196,6 +207,17 @@ describe('after a restart', () => {
     await sleep(1000);
     expect(await server.admin.hexists(record, 'until')).toBe(1);
   });
+});
+
+test('a release reports a lock that was deleted, but not one that its own lost reply explains', async () => {
+  const { proxy, holder, name } = await pair(server);
+  await expect(holder.withLock('key', () => server.admin.del(name))).rejects.toMatchObject({ code: 'LOCK_LOST' });
+  const began = gate();
+  const call = holder.withLock('key', () => (proxy.drop('replies'), began.open(), 'ran'));
+  await began.opened;
+  await until(async () => (await server.admin.exists(name)) === 0);
+  proxy.heal();
+  expect(await call).toBe('ran');
 });
 
 test('neither a new connection nor a new instance begins an epoch', async () => {

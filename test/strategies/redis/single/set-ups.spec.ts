@@ -58,7 +58,11 @@ describe.each(DRIVERS)("a user's client of ioredis $version", ({ Redis }) => {
     await expectToWork(redis({ client }), undefined, async () =>
       expect(await client.exists('shop:lock:key')).toBe('1'),
     );
-    expect((await client.keys('*')).toSorted()).toEqual(['app:shop:{fence}:token', 'app:shop:{snowflake}:workers']);
+    expect((await client.keys('*')).toSorted()).toEqual([
+      'app:shop:{fence}:epoch',
+      'app:shop:{fence}:token',
+      'app:shop:{snowflake}:workers',
+    ]);
     expect(await server.admin.dbsize()).toBe(0);
     expect(await client.client('ID')).toBe(id);
     expect(client.options).toEqual(settings);
