@@ -176,18 +176,18 @@ describe('with a replica for each shard', () => {
     expect((await granted).fencingToken).toBeGreaterThan(held.fencingToken);
   });
 
-  test('a holder whose lock the new master lacks is told, though no connection broke', async () => {
+  test('a holder puts back a lock that the new master lacks, though no connection broke', async () => {
     await cluster.boot();
     const { a, stored } = await twoApps(clientOf(cluster));
     await until(async () => {
       const channels = await Promise.all(cluster.nodes.map((node) => node.admin.pubsub('CHANNELS', 'nestjs-*')));
-      return channels.every((names) => names.length === 2);
+      return channels.every((names) => names.length === 3);
     });
     const held = await a.acquire('key');
     await (await cluster.masterOf(stored('key'))).admin.del(stored('key'));
-    await cluster.failover(stored('key'));
-    await until(() => held.signal.aborted);
-    expect(() => held.assertHeld()).toThrow(/The server no longer has it/);
+    const promoted = await cluster.failover(stored('key'));
+    expect(await until(() => promoted.admin.get(stored('key')))).toContain(`${held.fencingToken}`);
+    expect(held.held).toBe(true);
   });
 
   test('minReplicas refuses the keys of a shard that has lost its replica, and no others', async () => {

@@ -2,7 +2,7 @@ import { beforeAll, describe, expect, jest, test } from '@jest/globals';
 import type { DistributedOptions } from 'nestjs-distributed';
 import { owned } from '../../../support/ioredis.js';
 import { RedisServer } from '../../../support/redis-server.js';
-import { gate, sleep, until } from '../../../support/time.js';
+import { sleep, until } from '../../../support/time.js';
 import { stageOn, untilWaiting } from './support.js';
 
 let server: RedisServer;
@@ -218,7 +218,7 @@ test('a release that the server refuses for good is given up once its lease is o
 
 test('through a restart with no data, calls are refused and then work again, and tokens grow', async () => {
   const own = await RedisServer.start();
-  const locks = await stage({ lock: { ttl: '10 min' } }).app(own.url);
+  const locks = await stage({ lock: { ttl: '10 min' } }).app(own.url, { grace: 200 });
   const before = await locks.acquire('key');
   const waiter = locks.acquire('key', { wait: 1500 }).catch(({ code }) => code);
   await own.kill();

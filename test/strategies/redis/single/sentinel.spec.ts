@@ -59,7 +59,7 @@ test('a sale with minReplicas stays exact while the master is killed', async () 
 });
 
 describe.each(DRIVERS)('a failover on ioredis $version', ({ Redis }) => {
-  test('keeps a lock and its waiter, and at once tells a holder whose lock has vanished', async () => {
+  test('keeps a lock and its waiter, and puts back a lock that has vanished', async () => {
     const group = await RedisSentinels.start();
     const [master, replica] = group.servers;
     // Slow answers keep ioredis busy asking for the master when the failover is announced.
@@ -68,8 +68,8 @@ describe.each(DRIVERS)('a failover on ioredis $version', ({ Redis }) => {
       new Redis({ ...group.options, sentinels: [{ host: '127.0.0.1', port: proxy.port }], lazyConnect: true }),
     );
     const [a, b] = [
-      await startApp({ strategy: redis({ client }), lock }),
-      await startApp({ strategy: redis({ client }), lock }),
+      await startApp({ strategy: redis({ client, grace: 1000 }), lock }),
+      await startApp({ strategy: redis({ client, grace: 1000 }), lock }),
     ];
     const [kept, vanished] = [await a.locks.acquire('kept'), await a.locks.acquire('vanished')];
     const waiter = b.locks.acquire('kept');
@@ -79,10 +79,10 @@ describe.each(DRIVERS)('a failover on ioredis $version', ({ Redis }) => {
 
     proxy.delay = 150;
     await master!.kill();
-    await until(() => vanished.signal.aborted);
-    expect(kept.held).toBe(true);
+    await until(() => replica!.admin.exists('lock:vanished'));
+    expect([kept.held, vanished.held]).toEqual([true, true]);
     await until(
-      async () => ((await replica!.admin.pubsub('CHANNELS', 'nestjs-distributed:*')) as string[]).length === 2,
+      async () => ((await replica!.admin.pubsub('CHANNELS', 'nestjs-distributed:*')) as string[]).length === 3,
     );
     await kept.release();
     expect((await waiter).fencingToken).toBeGreaterThan(kept.fencingToken);
@@ -91,7 +91,7 @@ describe.each(DRIVERS)('a failover on ioredis $version', ({ Redis }) => {
   test('is followed although the old master lives and would go on granting', async () => {
     const group = await RedisSentinels.start({ downAfter: 30_000 });
     const client = owned(new Redis({ ...group.options, lazyConnect: true }));
-    const { locks } = await startApp({ strategy: redis({ client }), lock });
+    const { locks } = await startApp({ strategy: redis({ client, grace: 200 }), lock });
     const [old, promoted] = group.servers;
     // Keeps the Sentinel from ending our connections, as when it can't reach the old master.
     await old!.admin.acl('SETUSER', 'default', '-replicaof', '-slaveof');

@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { describe, test } from '@jest/globals';
 import { Redis, type Cluster } from 'ioredis';
 import type { DistributedOptions, LockService } from 'nestjs-distributed';
-import { redis } from 'nestjs-distributed/redis';
+import { redis, type RedisStrategyOptions } from 'nestjs-distributed/redis';
 import { strategyContract } from 'nestjs-distributed/testing';
 import { startApp } from '../../../support/app.js';
 import { Child } from '../../../support/child.js';
@@ -26,7 +26,8 @@ export function describeContract(client: () => Redis | Cluster, options: { minRe
 /** Starts apps, here or in child processes, that share a namespace of their own. `name` is where the lock `key` is stored. */
 export function stageOn(server: { url: string; port: number }, defaults: DistributedOptions = {}) {
   const options = { namespace: randomUUID(), snowflake: false as const, lock: { wait: '20s' }, ...defaults };
-  const app = async (url = server.url) => (await startApp({ strategy: redis({ url }), ...options })).locks;
+  const app = async (url = server.url, more: RedisStrategyOptions = {}) =>
+    (await startApp({ strategy: redis({ url, ...more }), ...options })).locks;
   return {
     app,
     child: (fixture = 'app') =>
