@@ -190,3 +190,22 @@ describe('on one Redis', () => {
     end.open();
   });
 });
+
+test('after Redis restarts from an older snapshot, the record is put back without waiting for the next tick', async () => {
+  const [server, day] = [await RedisServer.start(), 86_400_000];
+  const today = Math.floor(Date.now() / day) * day;
+  const stored = async () => JSON.parse(JSON.parse((await server.admin.hget('lock:%ticks', '"billing"'))!));
+  const older = { settled: today - day, next: today, done: today - day };
+  await server.admin.hset('lock:%ticks', '"billing"', JSON.stringify(JSON.stringify(older)));
+  const [done, end] = [[] as number[], gate()];
+  const job = jobWith('billing', day, (due) => end.opened.then(() => done.push(due)));
+  const { locks, logs } = await startApp({ strategy: redis({ url: server.url, grace: '1s' }), snowflake: false }, job);
+  await until(async () => (await stored()).open === today);
+  await server.admin.save();
+  end.open();
+  await until(async () => (await stored()).done === today && (await locks.list()).length === 0);
+  await server.restart();
+  await until(async () => (await stored()).done === today);
+  expect(logs).toContainEqual(expect.stringContaining('has put back its record'));
+  expect(done.filter((due) => due === today)).toHaveLength(1);
+});
