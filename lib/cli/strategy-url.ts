@@ -4,9 +4,17 @@ import type { Strategy } from '../core/strategy.js';
 /** `URL` can't read a list of servers. */
 const ZOOKEEPER_URL = /^zookeeper:\/\/(?:(?<username>[^:@/]*):(?<password>[^@]*)@)?(?<connect>[^@?#]+)$/i;
 
+/** What a command asks of a server that it reaches by URL. */
+export interface Use {
+  /** Without it, a URL of the wrong database is an error, and doesn't get a set of empty tables. */
+  readonly migrate?: boolean;
+  /** Whether work depends on its lock. The other commands also reach a Redis that evicts, which `check` reports. */
+  readonly holdsLock?: boolean;
+}
+
 /** The strategy that a URL stands for. Its remedies may name options, so its errors add where those can be set. */
-export async function strategyAt(url: string, migrate: boolean): Promise<Strategy> {
-  const strategy = await load(url, migrate);
+export async function strategyAt(url: string, { migrate = false, holdsLock = false }: Use): Promise<Strategy> {
+  const strategy = await load(url, migrate, !holdsLock);
   const tables = "Check the database's name too. Of the commands, only run and check create or upgrade tables. ";
   const advice = `${strategy.name === 'postgres' && !migrate ? tables : ''}To set an option, use --config.`;
   return {
@@ -21,14 +29,13 @@ export async function strategyAt(url: string, migrate: boolean): Promise<Strateg
 }
 
 /** Only the strategy that is asked for is loaded, since the app has only that one's driver. */
-async function load(url: string, migrate: boolean): Promise<Strategy> {
+async function load(url: string, migrate: boolean, allowEviction: boolean): Promise<Strategy> {
   switch (/^(\w+):\/\//.exec(url)?.[1]!.toLowerCase()) {
     case 'redis':
     case 'rediss':
-      return (await import('../redis.js')).redis({ url });
     case 'valkey':
     case 'valkeys':
-      return (await import('../redis.js')).redis({ url: url.replace(/^valkey/i, 'redis') });
+      return (await import('../redis.js')).redis({ url, allowEviction });
     case 'postgres':
     case 'postgresql':
       return (await import('../postgres.js')).postgres({ url, migrate });

@@ -8,7 +8,7 @@ import { Runtime } from '../core/runtime.js';
 import type { ConnectedStrategy } from '../core/server/connected-strategy.js';
 import type { Backend, Strategy } from '../core/strategy.js';
 import { messageOf, note } from './output.js';
-import { strategyAt } from './strategy-url.js';
+import { strategyAt, type Use } from './strategy-url.js';
 
 /** The flags that every command takes. */
 export interface CommonFlags {
@@ -44,12 +44,11 @@ export async function loadConfig(path: string): Promise<DistributedOptions> {
   throw invalid(`The default export of ${show(path)}`, options, "the app's options, such as { strategy: redis(…) }");
 }
 
-/** Without `migrate`, a URL of the wrong database is an error, and doesn't get a set of empty tables. */
 export async function targetOf(
   { url, config, namespace, strategy: name = 'default' }: CommonFlags,
-  { migrate = false } = {},
+  use: Use = {},
 ): Promise<Target> {
-  const options = config === undefined ? { strategy: await strategyAt(urlOf(url), migrate) } : await loadConfig(config);
+  const options = config === undefined ? { strategy: await strategyAt(urlOf(url), use) } : await loadConfig(config);
   const { strategies } = distributedSettings(options);
   const strategy = strategies.get(name);
   if (!strategy)

@@ -48,6 +48,7 @@ describe('on Redis', () => {
     await admin.config('SET', 'maxmemory', Math.ceil(Number(/used_memory:(\d+)/.exec(await admin.info())![1]) * 1.05));
     const { status, faults, quoted } = await check('--url', url);
     expect([status, faults]).toEqual([1, { eviction: 'problem', memory: 'problem', persistence: 'warning' }]);
+    expect((await cli(['run', 'key', '--url', url, '--', 'true'])).stderr).toContain('allowEviction');
     for (const setting of quoted) await admin.call('CONFIG', 'SET', ...setting.split(' '));
     await expectNoFaults('--url', url);
   });
@@ -111,10 +112,15 @@ describe('on Redis', () => {
 
   test('finds a Redlock node that evicts, and one that is down', async () => {
     const servers = await Promise.all([1, 2, 3].map(() => RedisServer.start(...DURABLE)));
-    const flags = config(`{ strategy: redlock({ nodes: ${JSON.stringify(servers.map(({ url }) => url))} }) }`);
+    const flags = config(
+      `{ strategy: redlock({ nodes: ${JSON.stringify(servers.map(({ url }) => url))}, allowEviction: true }) }`,
+    );
     await expectNoFaults(...flags);
     const [evicting, down] = servers as [RedisServer, RedisServer];
-    await Promise.all([evicting.admin.config('SET', 'maxmemory-policy', 'volatile-lru'), down.kill()]);
+    await Promise.all([
+      evicting.admin.config('SET', 'maxmemory-policy', 'volatile-lru', 'maxmemory', '1gb'),
+      down.kill(),
+    ]);
     const { faults, about, quoted } = await check(...flags);
     expect(faults).toEqual({ eviction: 'problem', nodes: 'warning' });
     expect(about('eviction')).toContain(`:${evicting.port} `);

@@ -45,7 +45,7 @@ function bundle(...fixtures) {
 if (process.argv.includes('--tests')) {
   transpile('lib', 'dist/esm');
   for (const folder of ['test', 'sample', 'bench']) transpile(folder, join('build', folder));
-  bundle('app', 'crowd', 'id-issuer', 'instance');
+  bundle('app', 'crowd', 'id-issuer', 'instance', 'ticker');
 } else {
   const tsc = (...flags) =>
     execFileSync(process.execPath, [require.resolve('typescript/bin/tsc'), '-p', 'lib', ...flags], {

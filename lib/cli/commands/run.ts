@@ -28,7 +28,7 @@ export async function run(
   }
   checkKey(key);
   const wait = duration('--wait', flags.wait ?? DEFAULT_WAIT, 0, true);
-  const target = await targetOf(flags, { migrate: true });
+  const target = await targetOf(flags, { migrate: true, holdsLock: true });
   // The module's ttl, not the call's: on ZooKeeper that sets the session timeout.
   if (flags.ttl !== undefined) target.lock = { ttl: duration('--ttl', flags.ttl, MIN_TTL) };
   const { shutdownTimeout } = distributedSettings(target);
