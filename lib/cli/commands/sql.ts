@@ -1,6 +1,7 @@
 import { InvalidOptionsError } from '../../core/errors.js';
-import { dialectOf, fenceSchema } from '../../core/fence/statements.js';
+import { fenceSchema } from '../../core/fence/statements.js';
 import { oneOf } from '../../core/option-checks.js';
+import { dialectOf } from '../../core/transaction/sql.js';
 import { postgresSchema } from '../../postgres.js';
 import { EXIT } from '../exit-status.js';
 import { print, printJson } from '../output.js';

@@ -7,8 +7,6 @@ export interface FencedKey {
   readonly exclusive: boolean;
 }
 
-export { dialectOf, type FenceDialect };
-
 export const FENCE_TABLE = 'distributed_fence';
 
 /** The SQL that makes the table for `locks.fence`, for a migration. It is one statement, and safe to repeat. */
