@@ -111,6 +111,8 @@ describe('a missing standby', () => {
     await until(async () => (await hanging()).length === 1);
     for (let round = 0; round < 2; round++) {
       proxy.reset();
+      // The reset can hit an attempt that is under way, whose failure is reported first.
+      if (round > 0) await locks.inspect('key').catch(() => {});
       await expect(locks.inspect('key')).rejects.toMatchObject(unavailable(/synchronous standby/));
     }
     expect(await hanging()).toHaveLength(1);
