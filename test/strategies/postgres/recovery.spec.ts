@@ -54,7 +54,15 @@ describe('a failover to a standby that is behind', () => {
     const leaving = new AbortController();
     const left = rival.locks.acquire('released', { signal: leaving.signal }).catch(() => {});
     await rival.untilWaiting('released', 1);
+    const [next, departed] = [await on(late.port), await on(server.port)];
+    await departed.locks.acquire('exclusive');
+    const queued = await rival.locks.acquire('queued');
+    const inherited = next.locks.acquire('queued');
+    await rival.untilWaiting('queued', 1);
+    rival.locks.acquire('queued', { wait: '1m' }).catch(() => {});
+    await rival.untilWaiting('queued', 2);
     const failOver = await laggingStandby();
+    await Promise.all([departed.close(), queued.release(), inherited]);
 
     // The standby's clock is an hour behind from here on, and it hears of nothing that follows.
     await server.stepClock(3_600_000);
@@ -63,6 +71,7 @@ describe('a failover to a standby that is behind', () => {
     await Promise.all([left, released.release(), handedOn.release()]);
     const owner = await on(late.port, { snowflake: { workerId: 1 } });
     const held = {
+      queued: await inherited,
       exclusive: await owner.locks.acquire('exclusive'),
       'handed on': await owner.locks.acquire('handed on'),
       shared: await owner.locks.acquire('shared', { shared: true }),

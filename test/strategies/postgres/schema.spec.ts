@@ -106,6 +106,21 @@ describe('a database of version 1', () => {
     expect((await oldSteps(schema, { asks: [oldAsk('key', 1)] }))[1]).toBeGreaterThanOrEqual(first! + 999);
   });
 
+  test('needs no grace for the upgrade, and its instances go on locking through a later one', async () => {
+    const { schema, backend, count } = stage(server);
+    await server.query(version1(schema));
+    const tokens = await oldSteps(schema, { asks: [oldAsk('held', 1)] });
+    await (await backend(server.port, { grace: '1h' })).hold('ours');
+    await server.query(`UPDATE ${schema}.lock_epoch SET server = 'another', started_at = now()`);
+    await until(() => count('lock_epoch WHERE closed_until IS NOT NULL'));
+    expect(
+      await oldSteps(schema, { renewals: [oldAsk('held', 1)], asks: [oldAsk('free', 2), oldAsk('ours', 3)] }),
+    ).toEqual({
+      1: tokens[1],
+      2: expect.any(Number),
+    });
+  });
+
   test('with migrate: false is left alone, and the error says what is missing and which SQL adds it', async () => {
     const { schema } = stage(server);
     await server.query(version1(schema));
