@@ -14,7 +14,7 @@ export interface DistributedOptions {
   namespace?: string;
   /** Defaults for every lock. */
   lock?: LockDefaults;
-  /** The layout of ids and their worker id. `false` reserves none. */
+  /** The layout of ids and their worker slot. `false` reserves none. */
   snowflake?: SnowflakeOptions | false;
   /** `'background'` starts without the servers, and keeps trying to reach them. `'await'` by default. */
   connect?: 'await' | 'background';

@@ -84,7 +84,7 @@ export class ShuttingDownError extends DistributedError {
   readonly code = 'SHUTTING_DOWN';
 }
 
-/** This process has no worker id, or no reserved time left, to make ids with. */
+/** This process has no worker slot, or no reserved time left, to make ids with. */
 export class WorkerIdUnavailableError extends DistributedError {
   readonly code = 'WORKER_ID_UNAVAILABLE';
 }

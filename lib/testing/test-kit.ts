@@ -73,7 +73,7 @@ export class DistributedTestKit {
 
   /**
    * Cuts the server off until the returned function is called. Calls fail at once with `BackendUnavailableError`, and
-   * holders lose their locks when their leases run out. Ids go on, as they do in a real outage.
+   * holders lose their locks when their `ttl` runs out. Ids go on, as they do in a real outage.
    */
   makeUnavailable(): () => void {
     this.#locker.setAvailable(false);

@@ -21,7 +21,7 @@ type Fit<Method, Busy> = Method extends AsyncMethod
 
 /**
  * Runs each call of the method under a lock: `@WithLock('stock:{0.sku}')`. A key names the same lock in every class and
- * process. Put it above a transaction decorator, so that the commit happens under the lock.
+ * process. Inside a transaction, the lock is held until that has ended.
  */
 export function WithLock<This, Method, Busy extends 'throw' | 'skip' = 'throw'>(
   key: NoInfer<MethodKey<This, Method>>,
