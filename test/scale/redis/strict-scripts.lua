@@ -44,6 +44,14 @@ function redis.sha1hex(text)
   return ask('sha1hex', text)
 end
 
+-- Scripts encode only objects.
+function cjson.encode(value)
+  if type(value) ~= 'table' then return json(value) end
+  local fields = {}
+  for name, item in pairs(value) do fields[#fields + 1] = json(name) .. ':' .. cjson.encode(item) end
+  return '{' .. table.concat(fields, ',') .. '}'
+end
+
 function cjson.decode(text)
   return ask('decode', text)
 end

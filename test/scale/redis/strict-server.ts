@@ -120,6 +120,6 @@ function literal(value: unknown): string {
   if (Array.isArray(value)) return `{${value.map(literal).join()}}`;
   if ('float' in value) return `${value.float}.0`;
   return `{${Object.entries(value)
-    .map(([name, item]) => `${name}=${literal(item)}`)
+    .map(([name, item]) => `[${literal(name)}]=${literal(item)}`)
     .join()}}`;
 }

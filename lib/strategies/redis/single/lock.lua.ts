@@ -18,11 +18,11 @@ if (ARGV[7] or '') == '' then
   local attempt, lock = redis.pcall, KEYS[2]
   local id, ttl = ARGV[1]:match('^%[%["acquire","(%d+)","(%d+)",%d+%]%]$')
   id = id or ARGV[1]:match('^%[%["release","(%d+)"%]%]$')
-  isSameEpoch = id and (not ARGV[5] or ARGV[5] ~= '' and attempt('HGET', ARGV[5], 'id') == ARGV[6])
-  hasQueue = isSameEpoch and attempt('EXISTS', ARGV[3] .. lock .. ARGV[4] .. 'queue') ~= 0
-  if isSameEpoch and not hasQueue then
+  hasQueue = id and attempt('EXISTS', ARGV[3] .. lock .. ARGV[4] .. 'queue') ~= 0
+  if id and not hasQueue then
     local owner = ' ' .. id .. ':' .. ARGV[2]
-    if ttl then
+    isSameEpoch = ttl and (not ARGV[5] or ARGV[5] ~= '' and attempt('HGET', ARGV[5], 'id') == ARGV[6])
+    if isSameEpoch then
       local time, last = attempt('TIME'), attempt('GET', KEYS[1])
       if time[1] and type(last) == 'string' then
         local token = math.max(time[1] * 1000000 + time[2], (tonumber(last) or 0) + 1)
@@ -33,7 +33,8 @@ if (ARGV[7] or '') == '' then
           return { token }
         end
       end
-    else
+    elseif not ttl then
+      -- Deleting the caller's own lock is right in any epoch.
       local value = attempt('GET', lock)
       if type(value) == 'string' and value:find(owner, 1, true) then
         redis.call('DEL', lock)
@@ -94,7 +95,7 @@ end
  */
 const SHORT_CUT = `
 local queues = {}
-for index = 1, (isClosedToCaller or isSameEpoch and hasQueue) and 0 or #batch do
+for index = 1, (isClosedToCaller or hasQueue) and 0 or #batch do
   local step = batch[index]
   if not (step[1] == 'acquire' and not step[6] or step[1] == 'release' and (step[3] or 0) == 0) then break end
   queues[index] = before .. KEYS[index + 1] .. after .. 'queue'

@@ -149,12 +149,12 @@ describe('after a restart', () => {
     await server.admin.set(`${namespace}:{fence}:token`, 1);
     const proxy = await Proxy.start(server.port);
     const snowflake = { workerId: 7, lease: '2s' };
-    const running = await start({ url: proxy.url, grace: '2.5s' }, { snowflake });
+    const running = await start({ url: proxy.url, grace: '3s' }, { snowflake });
     proxy.hold();
     await server.restart();
-    const refused = start({ url: server.url, grace: '2.5s' }, { snowflake, connectTimeout: '1s' }).catch(String);
+    const refused = start({ url: server.url, grace: '3s' }, { snowflake, connectTimeout: '1s' }).catch(String);
     await until(() => server.admin.hexists(`${namespace}:{fence}:epoch`, 'until'));
-    await sleep(300);
+    await sleep(1400);
     proxy.heal();
     expect(await refused).toMatch(/Another running instance/);
     expect(running.ids.parse(running.ids.nextId()).workerId).toBe(7);
