@@ -4,6 +4,7 @@ import { Redis } from 'ioredis';
 import { redis } from 'nestjs-distributed/redis';
 import { startApp } from '../../../support/app.js';
 import { onCleanup } from '../../../support/cleanup.js';
+import { Proxy } from '../../../support/proxy.js';
 import { RedisServer } from '../../../support/redis-server.js';
 import { moment, until } from '../../../support/time.js';
 
@@ -65,6 +66,16 @@ test('tokens keep growing when the counter is ahead of the clock', async () => {
   const { locks } = await startApp({ strategy: redis({ url: server.url }), snowflake: false });
   await server.admin.set('{fence}:token', '8000000000000001');
   expect((await locks.acquire('k')).fencingToken).toBe(8000000000000002);
+});
+
+test('on a slow link, steps go out eight at a time', async () => {
+  const proxy = await Proxy.start(server.port);
+  proxy.delay = 1;
+  const { locks } = await startApp({ strategy: redis({ url: proxy.url }), snowflake: false });
+  for (let trip = 0; trip < 32; trip++) await locks.inspect('k');
+  const before = await scriptsRun();
+  await Promise.all(Array.from({ length: 32 }, (_, index) => locks.acquire(`k${index}`)));
+  expect((await scriptsRun()) - before).toBeGreaterThanOrEqual(4);
 });
 
 test('a hundred waiters cost one script a second, and many locks are renewed by few scripts', async () => {

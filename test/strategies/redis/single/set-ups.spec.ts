@@ -6,6 +6,7 @@ import { beforeAll, describe, expect, test } from '@jest/globals';
 import { Cluster } from 'ioredis';
 import type { Strategy } from 'nestjs-distributed';
 import { redis } from 'nestjs-distributed/redis';
+import { EPOCH_SCRIPT } from '../../../../lib/strategies/redis/single/epoch.lua.js';
 import { LOCK_SCRIPT } from '../../../../lib/strategies/redis/single/lock.lua.js';
 import { startApp } from '../../../support/app.js';
 import { Child } from '../../../support/child.js';
@@ -122,7 +123,7 @@ describe('a user with only the rights that the manual lists', () => {
   const allow = (node: RedisServer, ...more: string[]) => node.admin.call('ACL', 'SETUSER', ...rules, ...more);
 
   test('may run every command of the script', () => {
-    const commands = [...LOCK_SCRIPT.matchAll(/(?:call|attempt)(?:\(|, )'(\w+)'/g)].map(
+    const commands = [...(LOCK_SCRIPT + EPOCH_SCRIPT).matchAll(/(?:call|attempt)(?:\(|, )'(?!INFO)(\w+)'/g)].map(
       ([, name]) => `+${name!.toLowerCase()}`,
     );
     expect(commands).toContain('+set');
@@ -143,7 +144,7 @@ describe('a user with only the rights that the manual lists', () => {
       'No namespace',
       '`minReplicas`',
       'A database other than 0',
-      'The eviction warning',
+      'The check for eviction',
       '`connectionName`',
     ];
     await allow(master, 'resetkeys', ...rows.flatMap(extra));
