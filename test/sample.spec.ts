@@ -19,6 +19,8 @@ test.each([
   expect(stdout).toContain(where);
   expect(Number(/Without the lock: sold (\d+)/.exec(stdout)![1])).toBeGreaterThan(50);
   expect(stdout).toMatch(/With @WithLock: sold 50 of 50, with 50 distinct order ids\n {2}\d{18,19}, /);
+  const rates = stdout.match(/\w.*(?=: sold 50 of 50, and served [1-9]\d* buyers a second)/g);
+  expect(rates).toEqual(/redis|postgres/.test(where) ? ['In strict order', 'With callsPerTurn: 16'] : null);
 });
 
 test('two instances of the shop sell no more than they have, and one of them ships each order', async () => {

@@ -8,8 +8,9 @@ import type { Rush } from './seller.js';
 
 const STOCK = 50;
 const BUYERS = 150;
+const CROWD = 300;
 
-const { name } = strategyFromEnvironment();
+const { name, offers } = strategyFromEnvironment();
 const sellers = Array.from({ length: name === 'memory' ? 1 : 3 }, () => fork(new URL('seller.js', import.meta.url)));
 // A seller that fails has printed why.
 for (const seller of sellers) seller.on('exit', (code) => code !== 0 && process.exit(1));
@@ -19,18 +20,37 @@ const answers = (): Promise<string[][]> =>
 const folder = mkdtempSync(join(tmpdir(), 'flash-sale-'));
 process.on('exit', () => rmSync(folder, { recursive: true }));
 
+/** Puts the stock back, and lets the buyers loose. It gives the orders' ids, and the buyers served in a second. */
+async function rush(method: Rush['method'], buyers: number): Promise<{ ids: string[]; rate: number }> {
+  const product = { sku: 'sneaker', file: join(folder, 'sneaker') };
+  writeFileSync(product.file, String(STOCK));
+  const start = performance.now();
+  for (const seller of sellers) seller.send({ product, buyers: buyers / sellers.length, method } satisfies Rush);
+  const ids = (await answers()).flat();
+  return { ids, rate: Math.round((1000 * buyers) / (performance.now() - start)) };
+}
+
 await answers();
 console.log(
   `${BUYERS} buyers rush for ${STOCK} items, in ${sellers.length === 1 ? 'one process' : `${sellers.length} processes`} on ${name}.`,
 );
 for (const locked of [false, true]) {
-  const product = { sku: 'sneaker', file: join(folder, 'sneaker') };
-  writeFileSync(product.file, String(STOCK));
-  for (const seller of sellers) seller.send({ product, buyers: BUYERS / sellers.length, locked } satisfies Rush);
-  const ids = (await answers()).flat();
+  const { ids } = await rush(locked ? 'place' : 'placeUnlocked', BUYERS);
   console.log(
     `\n${locked ? 'With @WithLock' : 'Without the lock'}: sold ${ids.length} of ${STOCK}, with ${new Set(ids).size} distinct order ids`,
   );
   console.log(`  ${ids.slice(0, 3).join(', ')}, ...`);
+}
+// Turns save trips to the server, so without one there is nothing to show.
+if (name !== 'memory' && offers.includes('turns')) {
+  console.log(`\nNow ${CROWD} buyers rush for ${STOCK} items.`);
+  for (const [method, label] of [
+    ['place', 'In strict order'],
+    ['placeInTurns', 'With callsPerTurn: 16'],
+  ] as const) {
+    await rush(method, CROWD); // Warms up, so that neither way runs on cold code.
+    const { ids, rate } = await rush(method, CROWD);
+    console.log(`  ${label}: sold ${ids.length} of ${STOCK}, and served ${rate} buyers a second`);
+  }
 }
 for (const seller of sellers) seller.disconnect();

@@ -1,5 +1,5 @@
 import { Injectable } from '@nestjs/common';
-import { SnowflakeService, WithLock } from 'nestjs-distributed';
+import { LockService, SnowflakeService, WithLock } from 'nestjs-distributed';
 import { Stock } from './stock.js';
 
 export interface Product {
@@ -12,11 +12,17 @@ export class OrdersService {
   constructor(
     private readonly stock: Stock,
     private readonly ids: SnowflakeService,
+    private readonly locks: LockService,
   ) {}
 
   @WithLock('stock:{0.sku}')
   async place(product: Product): Promise<string | undefined> {
     return this.placeUnlocked(product);
+  }
+
+  /** `@WithLock` takes `callsPerTurn` too, but this sample must also start on ZooKeeper, which offers no turns. */
+  async placeInTurns(product: Product): Promise<string | undefined> {
+    return this.locks.withLock(`stock:${product.sku}`, () => this.placeUnlocked(product), { callsPerTurn: 16 });
   }
 
   /** Resolves to the order's id, or to `undefined` when sold out. Between its read and its write, others can read too. */

@@ -14,15 +14,15 @@ class SellerModule {}
 export interface Rush {
   product: Product;
   buyers: number;
-  locked: boolean;
+  method: keyof OrdersService;
 }
 
 // One instance of the shop. For each rush that the main process sends, it answers with the ids of the orders placed.
 const app = await NestFactory.createApplicationContext(SellerModule, { logger: ['warn', 'error'] });
 const orders = app.get(OrdersService);
 
-process.on('message', async ({ product, buyers, locked }: Rush) => {
-  const buy = (): Promise<string | undefined> => (locked ? orders.place(product) : orders.placeUnlocked(product));
+process.on('message', async ({ product, buyers, method }: Rush) => {
+  const buy = (): Promise<string | undefined> => orders[method](product);
   const ids = await Promise.all(Array.from({ length: buyers }, buy));
   process.send!(ids.filter((id) => id !== undefined));
 });
