@@ -7,7 +7,10 @@ import { sleep } from '../test/support/time.js';
 import { figure, median, percentile, printTable, progress } from './report.js';
 import { target } from './targets.js';
 
-const [INSTANCES, PERIOD, DURATION] = [40, 200, 4000];
+const [INSTANCES, PERIOD, DURATION] = [40, 200, 2000];
+
+/** How long a commit takes, in milliseconds. */
+const COMMITS = [10, 30];
 
 type Use = (locks: LockService) => Promise<unknown>;
 const work = () => sleep(5);
@@ -53,8 +56,8 @@ async function startInstance(url: string) {
 }
 
 export async function commonKey() {
-  const rows = [];
-  for (const commit of [10, 30]) {
+  const rows = Object.keys(USES).map((name) => [name]);
+  for (const commit of COMMITS) {
     progress(`A common key, with commits of ${commit} ms`);
     const cleanUp = cleanupScope();
     // The delay stands in for a standby or a network disk.
@@ -63,11 +66,13 @@ export async function commonKey() {
     await measure(fleet, USES['not at all']!);
     const medians = [];
     let failures = 0;
-    for (const [name, use] of Object.entries(USES)) {
+    for (const [index, use] of Object.values(USES).entries()) {
       const { waits, failed } = await measure(fleet, use);
       medians.push(median(waits));
       failures += failed;
-      rows.push([`${commit}`, name, figure(median(waits)), figure(percentile(waits, 0.99)), `${failed}`]);
+      rows[index]!.push(
+        `${figure(median(waits))} (${figure(percentile(waits, 0.99))})${failed ? `, ${failed} failed` : ''}`,
+      );
     }
     const worst = Math.max(...medians.slice(1)) / medians[0]!;
     const title = `PostgreSQL, free keys beside a common one, ${commit} ms commits`;
@@ -75,8 +80,8 @@ export async function commonKey() {
     await cleanUp();
   }
   printTable(
-    `Free keys on PostgreSQL, while ${INSTANCES} instances each use one common key five times a second`,
-    ['Commit, ms', 'The common key is used', 'Median wait, ms', '99th percentile, ms', 'Failed'],
+    'Free keys beside a common key',
+    ['The common key is used', ...COMMITS.map((commit) => `${commit} ms commits`)],
     rows,
   );
 }

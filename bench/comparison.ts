@@ -24,7 +24,7 @@ async function takeOvers(strategy: StrategySpec) {
     return (await entered).at - endedAt;
   }
   const handOffs = [];
-  for (let round = 0; round < 51; round++)
+  for (let round = 0; round < 21; round++)
     handOffs.push(await takeOver(async () => (await holder.call('finish'), (await holder.event('left')).at)));
   const recovery = await takeOver(async () => (await holder.kill(), moment()));
   return [median(handOffs), recovery];
@@ -37,16 +37,17 @@ export async function comparison() {
     progress(`Comparing ${name}`);
     const cleanUp = cleanupScope();
     const spec = await (await startServers(true))({ delay: 1 });
-    const figures = [];
-    for (const race of [MANY_KEYS, ONE_CALLER]) {
-      const warmUp = name === 'ZooKeeper' && race === MANY_KEYS ? 6000 : 1200;
-      figures.unshift((await run(race, spec, { warmUp, rounds: 5, only: OURS }))[0]!.rate);
-    }
-    rows.push([name, ...[...figures, ...(await takeOvers(spec))].map(figure)]);
+    const races = [
+      { ...MANY_KEYS, rounds: 5 },
+      { ...ONE_CALLER, rounds: 3 },
+    ] as const;
+    // Java takes long to compile the server's hot code.
+    const [many, one] = await run([...races], [{ name: OURS, spec }], name === 'ZooKeeper' ? 6000 : 1500);
+    rows.push([name, ...[one[0]!.rate, many[0]!.rate, ...(await takeOvers(spec))].map(figure)]);
     await cleanUp();
   }
   printTable(
-    'The strategies side by side, 1 ms away',
+    'The strategies side by side',
     [
       'Strategy',
       'One caller, locks a second',

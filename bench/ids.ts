@@ -9,20 +9,15 @@ import { target } from './targets.js';
 
 export interface IdsRow {
   generator: string;
-  /** The median, lowest and highest rate of the rounds, duplicates included. */
+  /** The median rate of the rounds, duplicates included. */
   idsPerSecond: number;
-  lowest: number;
-  highest: number;
   /**
    * The median rate of distinct ids, as a percentage of what the layout allows. A round begins and ends inside a
    * millisecond, so this can exceed 100 by 0.1.
    */
   percentOfCeiling: number;
   /** Over all rounds. */
-  issued: number;
   duplicates: number;
-  /** The most that the heap grew in a round, after garbage collection. Needs `node --expose-gc`. */
-  heapGrowthKB: number | undefined;
 }
 
 /** Fills `ids` with new ids, and returns what is left to do once the clock has stopped. */
@@ -33,7 +28,7 @@ const BATCH = 4096 * 16;
 const EPOCH = 1514736000000n;
 
 /** The rates of each way to make an id, in interleaved rounds of one second at the ceiling. */
-async function benchIds(rounds = 5): Promise<IdsRow[]> {
+async function benchIds(rounds = 3): Promise<IdsRow[]> {
   const { Snowflake } = createRequire(resolve('bench/package.json'))('@sapphire/snowflake');
   const sapphire: { generate(): bigint } = new Snowflake(EPOCH);
   const module = DistributedModule.forRoot({ strategy: memory() });
@@ -57,10 +52,6 @@ async function benchIds(rounds = 5): Promise<IdsRow[]> {
     '@sapphire/snowflake': (ids) => {
       for (let i = 0; i < ids.length; i++) ids[i] = sapphire.generate();
     },
-    '@sapphire/snowflake as strings, every digit read': (ids) => {
-      for (let i = 0; i < ids.length; i++) digits.read(i, sapphire.generate().toString());
-      return () => digits.copyTo(ids);
-    },
   };
 
   const sides = Object.entries(works).map(([name, work]) => ({ name, work, samples: [] as Sample[] }));
@@ -82,25 +73,18 @@ async function benchIds(rounds = 5): Promise<IdsRow[]> {
 interface Sample {
   rate: number;
   duplicates: number;
-  heapGrowth: number;
 }
 
 function measure(work: Work, ids: BigInt64Array): Sample {
-  const heapBefore = heapUsed();
+  globalThis.gc?.();
   const start = performance.now();
   const finish = work(ids);
   const rate = ids.length / ((performance.now() - start) / 1000);
-  const heapGrowth = heapUsed() - heapBefore;
   finish?.();
   ids.sort();
   let duplicates = 0;
   for (let i = 1; i < ids.length; i++) if (ids[i] === ids[i - 1]) duplicates++;
-  return { rate, duplicates, heapGrowth };
-}
-
-function heapUsed(): number {
-  globalThis.gc?.();
-  return process.memoryUsage().heapUsed;
+  return { rate, duplicates };
 }
 
 function summarise(generator: string, samples: Sample[]): IdsRow {
@@ -109,12 +93,8 @@ function summarise(generator: string, samples: Sample[]): IdsRow {
   return {
     generator,
     idsPerSecond: median(rates),
-    lowest: Math.min(...rates),
-    highest: Math.max(...rates),
     percentOfCeiling: Math.round((median(distinctRates) / CEILING) * 1000) / 10,
-    issued: samples.length * CEILING,
     duplicates: samples.reduce((sum, { duplicates }) => sum + duplicates, 0),
-    heapGrowthKB: globalThis.gc && Math.round(Math.max(...samples.map(({ heapGrowth }) => heapGrowth)) / 1024),
   };
 }
 
@@ -146,25 +126,10 @@ class Digits {
 /** Prints each generator's rate. */
 export async function idRates() {
   const rows = await benchIds();
-  const head = [
-    'Generator',
-    'Ids a second',
-    'Spread',
-    'Distinct ids, % of the ceiling',
-    'Duplicates',
-    'Heap growth, KB',
-  ];
   printTable(
     'Ids',
-    head,
-    rows.map((row) => [
-      row.generator,
-      figure(row.idsPerSecond),
-      `${figure(row.lowest)} to ${figure(row.highest)}`,
-      `${row.percentOfCeiling}`,
-      figure(row.duplicates),
-      figure(row.heapGrowthKB ?? NaN),
-    ]),
+    ['Generator', 'Ids a second', 'Duplicates'],
+    rows.map((row) => [row.generator, figure(row.idsPerSecond), figure(row.duplicates)]),
   );
   for (const [index, goal] of [98, 98, 90].entries()) {
     const { generator, percentOfCeiling, duplicates } = rows[index]!;

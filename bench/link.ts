@@ -31,5 +31,3 @@ export async function withoutDelay(work: () => Promise<unknown>) {
   await work();
   for (const proxy of proxies) proxy.process.kill('SIGUSR2');
 }
-
-export const distance = (delay: number) => (delay === 0 ? 'on loopback' : `${delay} ms away`);

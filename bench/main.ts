@@ -1,39 +1,31 @@
 // `npm run bench` runs every part; `npm run bench -- one hot` runs those named.
 import { availableParallelism, cpus } from 'node:os';
 import { cleanupScope } from '../test/support/cleanup.js';
-import { RedisServer } from '../test/support/redis-server.js';
 import { commonKey } from './common-key.js';
 import { comparison } from './comparison.js';
-import { growthCosts, idleCosts } from './growth.js';
 import { idRates } from './ids.js';
 import { burst, overload } from './overload.js';
-import { onPostgres } from './postgres.js';
-import { againstRelease } from './release.js';
+import { againstRelease, graceCost } from './release.js';
 import { progress } from './report.js';
-import { againstCurator, drawChart, hotKey, manyKeys, oneCaller, tenKeys } from './speed.js';
+import { hotKey, manyKeys, oneCaller, onPostgres } from './speed.js';
 import { stampede } from './stampede.js';
 import { printTargets } from './targets.js';
-import { benchTelemetry } from './telemetry.js';
 import { transactionCosts } from './transactions.js';
 
 const PARTS: Record<string, () => Promise<unknown>> = {
   one: oneCaller,
-  ten: tenKeys,
   many: manyKeys,
   hot: hotKey,
-  zookeeper: againstCurator,
   postgres: onPostgres,
   'common-key': commonKey,
   strategies: comparison,
   release: againstRelease,
+  grace: graceCost,
   overload: () => overload('lock'),
   'overload-once': () => overload('once'),
   'overload-leases': () => overload('lease'),
   burst,
   stampede,
-  idle: idleCosts,
-  growth: growthCosts,
-  telemetry: async () => benchTelemetry((await RedisServer.start()).url),
   transactions: transactionCosts,
   ids: idRates,
 };
@@ -48,6 +40,15 @@ if (unknown) {
 const stopAll = cleanupScope();
 for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => stopAll().finally(() => process.exit(1)));
 console.log(`Node ${process.version} on ${availableParallelism()} cores of ${cpus()[0]?.model}`);
-for (const name of chosen) await PARTS[name]!().finally(stopAll);
+for (const name of chosen) {
+  const start = performance.now();
+  try {
+    await PARTS[name]!().finally(stopAll);
+  } catch (error) {
+    // The other parts are still worth having.
+    console.error(`The part ${name} failed:`, error);
+    process.exitCode = 1;
+  }
+  progress(`The part ${name} took ${Math.round((performance.now() - start) / 1000)} s.`);
+}
 printTargets();
-drawChart();

@@ -12,10 +12,11 @@ import { target } from './targets.js';
 const NARROW = { bytesPerSecond: 500_000 };
 const BURST = 90_000;
 
-const KINDS: Record<Kind, { title: string; servers: (keyof typeof SERVERS)[] }> = {
-  lock: { title: 'locks', servers: ['Redis', 'Redlock', 'ZooKeeper', 'PostgreSQL'] },
-  once: { title: 'once', servers: ['Redis', 'PostgreSQL'] },
-  lease: { title: 'leases', servers: ['Redis', 'ZooKeeper', 'PostgreSQL'] },
+/** `loads` are multiples of the best rate. */
+const KINDS: Record<Kind, { title: string; loads: number[]; servers: (keyof typeof SERVERS)[] }> = {
+  lock: { title: 'locks', loads: [10], servers: ['Redis', 'Redlock', 'ZooKeeper', 'PostgreSQL'] },
+  once: { title: 'once', loads: [2, 10], servers: ['Redis', 'PostgreSQL'] },
+  lease: { title: 'leases', loads: [2, 10], servers: ['Redis', 'ZooKeeper', 'PostgreSQL'] },
 };
 
 async function start(spec: StrategySpec, kind: Kind, worker = '../../bench/overload.worker') {
@@ -26,28 +27,29 @@ async function start(spec: StrategySpec, kind: Kind, worker = '../../bench/overl
 
 /** What each strategy still serves of one kind of call, when it is offered more than it can. */
 export async function overload(kind: Kind) {
-  const { title, servers } = KINDS[kind];
+  const { title, servers, loads } = KINDS[kind];
   const rows = [];
   for (const name of servers) {
     progress(`Overload of ${title} on ${name}`);
     const cleanUp = cleanupScope();
     const child = await start(await (await SERVERS[name]())(NARROW), kind);
     let best = 0;
-    for (const callers of [64, 512]) best = Math.max(best, (await child.call('steady', callers, 2000)).rate);
-    for (const times of [2, 10]) {
-      const { offered, rate, falseTimeouts, lost } = await child.call('offer', times * best, 5000);
+    for (const callers of [64, 512]) best = Math.max(best, (await child.call('steady', callers, 1200)).rate);
+    const shares = [];
+    let harm = 0;
+    for (const times of loads) {
+      const { offered, rate, falseTimeouts, lost } = await child.call('offer', times * best, 4000);
       const [load, share] = [`${figure(offered / best)}x`, (100 * rate) / best];
-      rows.push([name, load, figure(best), figure(rate), `${figure(share)}%`, figure(falseTimeouts), figure(lost)]);
+      shares.push(`${figure(share)}% at ${load}`);
+      harm += falseTimeouts + lost;
       const work = `${name}, ${title}, offered ${load} the capacity`;
-      target(work, '70% of the best rate, none lost', share, '%', share >= 70 && lost === 0);
+      const goal = `70% of the best rate, none lost (${lost} lost, ${falseTimeouts} false timeouts)`;
+      target(work, goal, share, '%', share >= 70 && lost + falseTimeouts === 0);
     }
+    rows.push([name, figure(best), shares.join(', '), figure(harm)]);
     await cleanUp();
   }
-  printTable(
-    `Overload of ${title}, on a narrow link`,
-    ['Strategy', 'Offered', 'Best rate', 'Served a second', 'Share', 'False timeouts', 'Lost'],
-    rows,
-  );
+  printTable(`Overload of ${title}`, ['Strategy', 'Best rate', 'Served', 'Harmed'], rows);
 }
 
 /** What it costs to hold calls back, today and in the release. */
@@ -72,9 +74,5 @@ export async function burst() {
     target(work, 'The last answer within 3 s, no lock lost', seconds, ' s', seconds <= 3 && harm === 0);
     target(work, 'Under 1.4 KB of heap for each call', kilobytes, ' KB', kilobytes < 1.4);
   }
-  printTable(
-    `${figure(BURST)} calls at once with a wait of 2 s, on Redis on loopback`,
-    ['Version', 'Served', 'Last answer', 'Heap for each call', 'False timeouts and lost locks'],
-    rows,
-  );
+  printTable('A burst', ['Version', 'Served', 'Last answer', 'Heap for each call', 'Harmed'], rows);
 }

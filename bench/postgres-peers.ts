@@ -11,8 +11,8 @@ export const POOL_SIZE = 16;
 
 const peer = createRequire(resolve('bench/package.json'));
 
-/** The peers on PostgreSQL. With `fast`, Verrou tries again after a millisecond. */
-export const POSTGRES_PEERS: Record<string, (url: string, fast: boolean) => Locked> = {
+/** The peers on PostgreSQL. */
+export const POSTGRES_PEERS: Record<string, (url: string) => Locked> = {
   [ADVISORY](url) {
     const pool = new pg.Pool({ connectionString: url, max: POOL_SIZE, idleTimeoutMillis: 0 });
     return async (key, work) => {
@@ -24,10 +24,10 @@ export const POSTGRES_PEERS: Record<string, (url: string, fast: boolean) => Lock
     };
   },
 
-  [VERROU](url, fast) {
+  [VERROU](url) {
     const connection = peer('knex')({ client: 'pg', connection: url, pool: { max: POOL_SIZE } });
     const store = peer('@verrou/core/drivers/knex').knexStore({ connection }).factory();
-    const factory = new (peer('@verrou/core').LockFactory)(store, fast ? { retry: { delay: 1 } } : {});
+    const factory = new (peer('@verrou/core').LockFactory)(store);
     return (key, work) => factory.createLock(key, 30_000).run(work);
   },
 };

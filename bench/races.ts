@@ -1,155 +1,105 @@
-import type { Redis } from 'ioredis';
-import type { LockKey } from 'nestjs-distributed';
 import { Child } from '../test/support/child.js';
 import { cleanupScope } from '../test/support/cleanup.js';
-import { Curator } from '../test/support/curator.js';
 import type { StrategySpec } from '../test/support/strategy-spec.js';
-import { clientOf, OURS, OURS_UNAWAITED, PEERS } from './contenders.js';
 import { withoutDelay } from './link.js';
-import { POSTGRES_PEERS, VERROU } from './postgres-peers.js';
-import type { Lap } from './race.worker.js';
 import { median, percentile, progress } from './report.js';
-
-const CURATOR = 'Curator';
 
 export interface Race {
   title: string;
   processes: number;
-  /** What each caller of a process locks. */
-  keys: LockKey[];
-  /** How long a caller holds the lock, and how long a round lasts, in milliseconds. */
-  hold: number;
+  /** In each process. */
+  callers: number;
+  /** All calls want one key, and hold it for a millisecond. Otherwise each caller has its own. */
+  hot?: boolean;
+  /** Instead of callers that loop, this many calls a second arrive at random moments, over all processes. */
+  arrivals?: number;
+  rounds: number;
+  /** How long a round lasts. */
   ms: number;
 }
 
-export const ONE_CALLER: Race = { title: 'one caller', processes: 1, keys: ['key'], hold: 0, ms: 600 };
-export const TEN_KEYS: Race = {
-  ...ONE_CALLER,
-  title: 'ten keys in one call',
-  keys: [Array.from({ length: 10 }, (_, n) => `key-${n}`)],
-};
-export const MANY_KEYS: Race = {
-  ...ONE_CALLER,
-  title: '64 callers on 64 keys',
-  keys: Array.from({ length: 64 }, (_, n) => `key-${n}`),
-};
-export const HOT_KEY: Race = {
-  title: 'one hot key, 4 processes x 16 callers',
-  processes: 4,
-  keys: Array(16).fill('hot'),
-  hold: 1,
-  ms: 1500,
-};
+export const ONE_CALLER: Race = { title: 'one caller', processes: 1, callers: 1, rounds: 7, ms: 300 };
+export const MANY_KEYS: Race = { ...ONE_CALLER, title: '64 keys', callers: 64 };
+export const HOT_KEY: Race = { title: 'hot key', processes: 4, callers: 16, hot: true, rounds: 3, ms: 1500 };
+export const ARRIVALS: Race = { ...HOT_KEY, title: 'random arrivals', arrivals: 200, ms: 1000 };
 
-/** One contender's medians over the rounds. */
+/** What one process did in one round. */
+export interface Lap {
+  /** Locks a second. */
+  rate: number;
+  /** Processor time for each lock, in microseconds. */
+  cpu: number;
+  /** On a hot key, when each call was made and when its wait ended, by a clock that all processes share. */
+  calls: { askedAt: number; answeredAt: number; gaveUp: boolean }[];
+}
+
+export interface Contender {
+  name: string;
+  spec: StrategySpec | undefined;
+  /** Another build of `race.worker`. */
+  worker?: string;
+}
+
+/** What one contender achieved. A figure is that of the median round, unless it says otherwise. */
 export interface Standing {
   name: string;
-  fast: boolean;
   rate: number;
+  /** Of each round. */
   rates: number[];
-  p99: number;
-  longest: number;
-  gaveUp: number;
-  /** How long the work really took, in milliseconds. */
-  work: number;
-  commandsPerLock: number;
   /** Processor time for each lock, in microseconds. */
-  nodeCpu: number;
-  redisCpu: number;
+  cpu: number;
+  /** The waits of all rounds, in milliseconds. */
+  waits: number[];
+  /** The 99th percentile, over all rounds, of how many later calls got the lock before a call did. */
+  overtaken: number;
+  /** In all rounds. */
+  gaveUp: number;
 }
 
-interface Method {
-  /** How long each contender runs before it counts, in milliseconds. */
-  warmUp: number;
-  rounds: number;
-  only?: string;
-}
-
-function contendersIn(race: Race, { kind }: StrategySpec) {
-  const onRedis = race === TEN_KEYS ? ['redlock'] : Object.keys(PEERS);
-  const peers = kind === 'redis' ? onRedis : kind === 'postgres' ? Object.keys(POSTGRES_PEERS) : [CURATOR];
-  const ours = race === ONE_CALLER ? [OURS, OURS_UNAWAITED] : [OURS];
-  const retrying = race.hold > 0 ? peers.filter((name) => name in PEERS || name === VERROU) : [];
-  return [
-    ...[...ours, ...peers].map((name) => ({ name, fast: false })),
-    ...retrying.map((name) => ({ name, fast: true })),
-  ];
-}
-
-/** Runs a race in rounds that take turns between the contenders. Ours comes first in the result. */
-export async function run(race: Race, spec: StrategySpec, method: Method): Promise<Standing[]> {
+/**
+ * Warms up each contender for `warmUp` ms, and runs each race in rounds that take turns between them. The races share
+ * their processes. It gives each race's standings, in the order of `contenders`.
+ */
+export async function run<const Races extends [Race, ...Race[]]>(
+  races: Races,
+  contenders: Contender[],
+  warmUp: number,
+) {
   const cleanUp = cleanupScope();
-  const entries = contendersIn(race, spec).filter(({ name }) => name === (method.only ?? name));
-
-  const admin = spec.kind === 'redis' ? clientOf(spec) : undefined;
   const sides = [];
-  for (const entry of entries) {
-    const runners = await Promise.all(Array.from({ length: race.processes }, () => startRunner(entry, spec, race)));
-    sides.push({
-      ...entry,
-      lap: (ms: number) => Promise.all(runners.map((runner) => runner(ms))),
-      rounds: [] as Lap[][],
-      redisCpu: [] as number[],
-    });
+  for (const { name, spec, worker = '../../bench/race.worker' } of contenders) {
+    const start = () => Child.start(worker, { name, spec });
+    const children = await Promise.all(Array.from({ length: races[0].processes }, start));
+    const lap = (race: Race): Promise<Lap[]> => Promise.all(children.map((child) => child.call('race', race)));
+    await withoutDelay(() => lap({ ...races[0], ms: warmUp }));
+    sides.push({ name, lap });
   }
-  progress(`Racing on ${spec.kind}: ${race.title}`);
-  for (const { lap } of sides) await withoutDelay(() => lap(method.warmUp));
-  for (let round = 1; round <= method.rounds; round++) {
-    for (const { lap, rounds, redisCpu } of round % 2 ? sides : sides.toReversed()) {
-      const before = await cpuOf(admin);
-      rounds.push(await lap(race.ms));
-      redisCpu.push((await cpuOf(admin)) - before);
-    }
+  const results = [];
+  for (const race of races) {
+    progress(`Racing on ${contenders[0]!.spec?.kind ?? 'memory'}: ${race.title}`);
+    const entries = sides.map((side) => ({ ...side, rounds: [] as Lap[][] }));
+    for (let round = 0; round < race.rounds; round++)
+      for (const { lap, rounds } of round % 2 ? entries.toReversed() : entries) rounds.push(await lap(race));
+    results.push(entries.map(({ name, rounds }) => standingOf(name, rounds)));
   }
-  admin?.disconnect();
   await cleanUp();
-
-  return sides.map(({ name, fast, rounds, redisCpu }) => {
-    const totals = (figure: (lap: Lap) => number) =>
-      rounds.map((laps) => laps.reduce((sum, lap) => sum + figure(lap), 0));
-    const waits = rounds.map((laps) => laps.flatMap((lap) => lap.waits));
-    const rates = totals((lap) => (lap.locks / (race.hold > 0 ? race.ms : (lap.ms ?? race.ms))) * 1000);
-    const taken = totals((lap) => Math.max(lap.locks, lap.waits.length - lap.gaveUp));
-    const perLock = (costs: number[]) => median(costs.map((cost, round) => cost / taken[round]!));
-    return {
-      name,
-      fast,
-      rates,
-      rate: median(rates),
-      p99: median(waits.map((each) => percentile(each, 0.99))),
-      longest: median(waits.map((each) => percentile(each, 1))),
-      gaveUp: median(totals((lap) => lap.gaveUp)),
-      work: perLock(totals((lap) => lap.worked ?? NaN)),
-      commandsPerLock: perLock(totals((lap) => lap.commands ?? NaN)),
-      nodeCpu: perLock(totals((lap) => lap.cpu ?? NaN)),
-      redisCpu: perLock(redisCpu),
-    };
-  });
+  return results as { [Index in keyof Races]: Standing[] };
 }
 
-/** The processor time that a Redis server has used, in microseconds. */
-async function cpuOf(redis: Redis | undefined) {
-  if (!redis) return NaN;
-  const info = await redis.info('cpu');
-  return [...info.matchAll(/^used_cpu_(?:sys|user):(.*)/gm)].reduce(
-    (sum, [, seconds]) => sum + Number(seconds) * 1e6,
-    0,
+function standingOf(name: string, rounds: Lap[][]): Standing {
+  const rates = rounds.map((laps) => laps.reduce((sum, { rate }) => sum + rate, 0));
+  const calls = rounds.flat().flatMap((lap) => lap.calls);
+  const served = calls.filter(({ gaveUp }) => !gaveUp);
+  const overtakers = calls.map(
+    (call) => served.filter((other) => other.askedAt > call.askedAt && other.answeredAt < call.answeredAt).length,
   );
-}
-
-async function startRunner(entry: { name: string; fast: boolean }, spec: StrategySpec, { keys, hold }: Race) {
-  if (entry.name !== CURATOR) {
-    const child = await Child.start('../../bench/race.worker', { ...entry, spec });
-    return (ms: number): Promise<Lap> => child.call('race', keys, ms, hold);
-  }
-  const curator = await Curator.start(spec.options.connect, []);
-  return async (ms: number): Promise<Lap> => {
-    const start = performance.now();
-    const waits = await curator.race(`/curator/${keys[0]}`, keys.length, ms, hold);
-    // Each thread's last lock ends after the time is up. One caller's is counted, with its time.
-    const locks = hold > 0 ? waits.length - keys.length : waits.length;
-    return { locks, ms: performance.now() - start, waits: waits.map((micros) => micros / 1000), gaveUp: 0 };
+  return {
+    name,
+    rates,
+    rate: median(rates),
+    cpu: median(rounds.flat().map(({ cpu }) => cpu)),
+    waits: calls.map(({ askedAt, answeredAt }) => answeredAt - askedAt),
+    overtaken: percentile(overtakers, 0.99),
+    gaveUp: calls.length - served.length,
   };
 }
-
-export const labelOf = ({ name, fast }: Standing) => (fast ? `${name}, 1 ms retry` : name);

@@ -1,17 +1,14 @@
-// Today's code beside the last release, which is built from git history.
+// Today's code beside the last release, which is built from git history, and beside itself with no grace.
 import { buildRelease, copyOfPackage, RELEASE } from '../test/chaos/builds.js';
-import { Child } from '../test/support/child.js';
-import { cleanupScope } from '../test/support/cleanup.js';
 import type { StrategySpec } from '../test/support/strategy-spec.js';
 import { OURS } from './contenders.js';
-import { MANY_KEYS, ONE_CALLER, type Race } from './races.js';
-import { figure, median, printTable, progress } from './report.js';
+import { MANY_KEYS, ONE_CALLER, run, type Contender, type Race } from './races.js';
+import { figure, median, percentile, printTable } from './report.js';
 import { SERVERS } from './servers.js';
 import { target } from './targets.js';
 
 /** Many short rounds, so that a machine whose speed drifts treats both sides alike. */
-const ROUNDS = 15;
-const ROUND = 200;
+const SHORT_ROUNDS = { rounds: 15, ms: 150 };
 
 /** The names by which `Child` starts one of the benchmark's workers: on today's code, and on the release. */
 export function onBothVersions(worker: string) {
@@ -19,43 +16,47 @@ export function onBothVersions(worker: string) {
   return [path, copyOfPackage(buildRelease()).fixture(path)] as const;
 }
 
-/** Each side's calls a second, round by round. */
-async function takeTurns(spec: StrategySpec | undefined, { keys }: Race) {
-  const cleanUp = cleanupScope();
-  const sides = await Promise.all(
-    onBothVersions('race.worker').map(async (worker) => ({
-      child: await Child.start(worker, { name: OURS, spec }),
-      rates: [] as number[],
-    })),
-  );
-  for (const { child } of sides) await child.call('race', keys, 1500, 0);
-  for (let round = 0; round < ROUNDS; round++) {
-    for (const { child, rates } of round % 2 ? sides : sides.toReversed()) {
-      const { locks, ms } = await child.call('race', keys, ROUND, 0);
-      rates.push((1000 * locks) / ms);
-    }
+type Row = [server: string, spec: StrategySpec | undefined, race: Race, goal: number];
+
+/** Prints the rate of today's code with its defaults, as a multiple of another contender's in the same round. */
+async function compare(title: string, other: string, rows: Row[], change: (spec: Row[1]) => Partial<Contender>) {
+  const lines = [];
+  for (const [server, spec, race, goal] of rows) {
+    const today = { name: OURS, spec };
+    const warmUp = spec?.kind === 'postgres' ? 3000 : 1200;
+    const [[ours, theirs]] = await run([{ ...race, ...SHORT_ROUNDS }], [today, { ...today, ...change(spec) }], warmUp);
+    const ratios = ours!.rates.map((rate, round) => rate / theirs!.rates[round]!);
+    const [work, ratio] = [`${server}, ${race.title}`, median(ratios)];
+    const spread = `${figure(percentile(ratios, 0.25))} to ${figure(percentile(ratios, 0.75))}`;
+    lines.push([work, `${figure(ratio)}x`, spread]);
+    target(work, `${goal}x the rate of ${other}`, ratio, 'x', ratio >= goal);
   }
-  await cleanUp();
-  return sides.map(({ rates }) => rates) as [number[], number[]];
+  printTable(title, ['Work', `Rate against ${other}`, 'Middle half of the rounds'], lines);
 }
 
-/** A method with `@WithLock` that is not nested. `memory()` shows the engine's own cost. */
+const startServers = async () => [await (await SERVERS.Redis())(), await (await SERVERS.PostgreSQL(true))()] as const;
+
+/** `memory()` shows the engine's own cost. */
 export async function againstRelease() {
-  const redis = await (await SERVERS.Redis())();
-  const rows = [];
-  for (const [name, spec, race] of [
-    ['memory()', undefined, ONE_CALLER],
-    ['Redis', redis, ONE_CALLER],
-    ['Redis', redis, MANY_KEYS],
-  ] as const) {
-    const title = `${name}, ${race.title}`;
-    progress(`Against the release: ${title}`);
-    const [today, release] = await takeTurns(spec, race);
-    const ratios = today.map((rate, round) => rate / release[round]!);
-    const ratio = median(ratios);
-    const spread = `${figure(Math.min(...ratios))} to ${figure(Math.max(...ratios))}`;
-    rows.push([title, figure(median(today)), figure(median(release)), `${figure(ratio)}x`, spread]);
-    target(title, "The release's rate, within 3%", ratio, 'x', ratio >= 0.97);
-  }
-  printTable('A plain call, in calls a second', ['Work', 'Today', RELEASE, 'Ratio', 'Spread'], rows);
+  const [redis, postgres] = await startServers();
+  const [, worker] = onBothVersions('race.worker');
+  const rows: Row[] = [
+    ['memory()', undefined, ONE_CALLER, 0.97],
+    ['Redis', redis, ONE_CALLER, 0.97],
+    ['Redis', redis, MANY_KEYS, 0.97],
+    ['PostgreSQL', postgres, ONE_CALLER, 1.3],
+  ];
+  await compare('Against the last release', RELEASE, rows, () => ({ worker }));
+}
+
+export async function graceCost() {
+  const [redis, postgres] = await startServers();
+  const rows: Row[] = [
+    ['Redis', redis, ONE_CALLER, 0.95],
+    ['Redis', redis, MANY_KEYS, 0.95],
+    ['PostgreSQL', postgres, ONE_CALLER, 0.95],
+  ];
+  await compare('The cost of the grace', '`grace: 0`', rows, (spec) => ({
+    spec: { ...spec!, options: { ...spec!.options, grace: 0 } },
+  }));
 }

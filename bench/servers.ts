@@ -9,7 +9,7 @@ export type Reach = (link?: Link) => Promise<StrategySpec>;
 
 const redisUrl = async ({ port }: RedisServer, link: Link = {}) => `redis://127.0.0.1:${await through(port, link)}`;
 
-export const reachRedis =
+const reachRedis =
   (server: RedisServer): Reach =>
   async (link) => ({ kind: 'redis', options: { url: await redisUrl(server, link) } });
 

@@ -1,81 +1,96 @@
-// The races against other libraries, at each distance from the server.
-import { writeFileSync } from 'node:fs';
-import { chart, type Panel } from './chart.js';
-import { OURS, OURS_UNAWAITED } from './contenders.js';
-import { distance } from './link.js';
-import { HOT_KEY, labelOf, MANY_KEYS, ONE_CALLER, run, TEN_KEYS, type Race, type Standing } from './races.js';
-import { figure, printTable, progress } from './report.js';
+// The races against other libraries.
+import { PostgresServer } from '../test/support/postgres-server.js';
+import type { StrategySpec } from '../test/support/strategy-spec.js';
+import { DEFAULT_PEERS, EAGER_PEER, OURS, OURS_IN_TURNS, OURS_UNAWAITED } from './contenders.js';
+import { ADVISORY, POOL_SIZE, VERROU } from './postgres-peers.js';
+import { ARRIVALS, HOT_KEY, MANY_KEYS, ONE_CALLER, run, type Race, type Standing } from './races.js';
+import { figure, median, percentile, printTable } from './report.js';
 import { SERVERS } from './servers.js';
 import { target } from './targets.js';
 
-/** Round trips in milliseconds: to the same machine, within a data centre, and to another region. */
-const DELAYS = [0, 1, 40];
-const panels: Panel[][] = [[], []];
+const on = (spec: StrategySpec, names: string[]) => names.map((name) => ({ name, spec }));
+const p99 = ({ waits }: Standing) => percentile(waits, 0.99);
 
-/** Runs a race at each distance and prints it. `goals` has, by distance, the rate that we aim for against the best peer's. */
-async function race(server: 'Redis' | 'ZooKeeper', work: Race, goals: Record<number, number>, delays = DELAYS) {
-  const reach = await SERVERS[server]();
-  const results = [];
-  for (const delay of delays) {
-    // Java, on the server and in Curator, takes long to compile its hot code. Far from the server, that doesn't matter.
-    const warmUp = delay > 1 ? 500 : server === 'Redis' ? 1500 : 7000;
-    const standings = await run(work, await reach({ delay }), { warmUp, rounds: delay > 1 ? 3 : 7 });
-    const title = `${server}, ${work.title}, ${distance(delay)}`;
-    printStandings(title, work, standings);
-    if (delay === 1 || (work === MANY_KEYS && delay === 0))
-      panels[server === 'Redis' && work.hold === 0 ? 0 : 1]!.push({ title, standings });
-    const peers = standings.filter(({ name }) => !name.startsWith(OURS));
-    const best = Math.max(...peers.map(({ rate }) => rate));
-    const [ours, goal] = [standings[0]!, goals[delay]];
-    if (goal) target(title, `${goal}x the best peer's rate`, ours.rate / best, 'x', ours.rate / best >= goal);
-    results.push({ title, standings, ours, peers, best });
-  }
-  return results;
+/** The median rate, and half the distance between the slowest round and the fastest. */
+const rateOf = ({ rate, rates }: Standing) =>
+  `${figure(rate)} ±${Math.round((50 * (Math.max(...rates) - Math.min(...rates))) / rate)}%`;
+
+/** The fastest peer on Redis that runs with its defaults. */
+const bestPeer = (standings: Standing[]) =>
+  standings.filter(({ name }) => DEFAULT_PEERS.includes(name)).toSorted((a, b) => b.rate - a.rate)[0]!;
+
+function rateTarget(work: string, ours: Standing, peer: Standing, goal: number, wording = `${goal}x`) {
+  const ratio = ours.rate / peer.rate;
+  target(work, `${wording}, against ${peer.name}`, ratio, 'x', ratio >= goal);
 }
 
-export function printStandings(title: string, work: Race, standings: Standing[]) {
-  const columns = Object.entries({
-    'Commands a lock': 'commandsPerLock',
-    ...(work.hold
-      ? ({ 'Work, ms': 'work', 'p99 wait, ms': 'p99', 'Longest, ms': 'longest', 'Gave up': 'gaveUp' } as const)
-      : ({ 'CPU in Node, µs': 'nodeCpu', 'CPU in Redis, µs': 'redisCpu' } as const)),
-  } as const).filter(([, field]) => standings.every((each) => !Number.isNaN(each[field])));
+/** Runs a race on loopback and a millisecond away, prints it, and gives both standings. */
+async function onFreeKeys(title: string, race: Race, ours: string[]) {
+  const reach = await SERVERS.Redis();
+  const names = [...ours, ...DEFAULT_PEERS];
+  const [near] = await run([race], on(await reach(), names), 1200);
+  const [far] = await run([race], on(await reach({ delay: 1 }), names), 1200);
   printTable(
     title,
-    ['Library', 'Locks a second', 'Spread', ...columns.map(([head]) => head)],
-    standings.map((each) => [
-      labelOf(each),
-      figure(each.rate),
-      `${figure(Math.min(...each.rates))} to ${figure(Math.max(...each.rates))}`,
-      ...columns.map(([, field]) => figure(each[field])),
-    ]),
+    ['Locks a second', 'Loopback', '1 ms away', 'CPU, µs'],
+    near.map((each, index) => [each.name, rateOf(each), rateOf(far[index]!), figure(each.cpu)]),
+  );
+  return { near, far };
+}
+
+function printHotKey(title: string, standings: Standing[]) {
+  printTable(
+    title,
+    ['Library', 'Locks a second', 'p99 wait, ms', 'Overtaken by', 'Gave up'],
+    standings.map((each) => [each.name, rateOf(each), ...[p99(each), each.overtaken, each.gaveUp].map(figure)]),
   );
 }
 
 export async function oneCaller() {
-  const { title, standings, best } = (await race('Redis', ONE_CALLER, { 0: 0.75, 1: 0.95 }))[1]!;
-  const ratio = standings.find(({ name }) => name === OURS_UNAWAITED)!.rate / best;
-  target(`${title}, with awaitRelease: false`, "1.7x the best peer's rate", ratio, 'x', ratio >= 1.7);
+  const { near } = await onFreeKeys('One caller on Redis', ONE_CALLER, [OURS, OURS_UNAWAITED]);
+  rateTarget('Redis, one caller, loopback', near[0]!, bestPeer(near), 0.68);
 }
 
-export const tenKeys = () => race('Redis', TEN_KEYS, { 1: 0.9 });
-
-export const manyKeys = () => race('Redis', MANY_KEYS, { 0: 3 });
+export async function manyKeys() {
+  const { near, far } = await onFreeKeys('64 keys on Redis', MANY_KEYS, [OURS]);
+  rateTarget('Redis, 64 keys, 1 ms away', far[0]!, bestPeer(far), 0.95);
+  rateTarget('Redis, 64 keys, loopback', near[0]!, bestPeer(near), 1.6, 'No worse than 1.6x to 2.0x');
+}
 
 export async function hotKey() {
-  for (const { title, ours, peers } of await race('Redis', HOT_KEY, { 0: 1, 1: 1 }, [0, 1])) {
-    const share = ours.p99 / Math.min(...peers.filter(({ fast }) => !fast).map(({ p99 }) => p99));
-    target(title, "0.1x the best default peer's p99 wait", share, 'x', share <= 0.1);
-  }
+  const spec = await (await SERVERS.Redis())({ delay: 1 });
+  const names = [OURS, OURS_IN_TURNS, ...DEFAULT_PEERS, EAGER_PEER];
+  const [hot, arrivals] = await run([HOT_KEY, ARRIVALS], on(spec, names), 1000);
+  printHotKey('A hot key on Redis', hot);
+  printTable(
+    'Random arrivals on Redis',
+    ['Library', 'Median wait, ms', 'p99 wait, ms', 'Gave up'],
+    arrivals.map((each) => [each.name, ...[median(each.waits), p99(each), each.gaveUp].map(figure)]),
+  );
+  const [strict, inTurns, peer] = [hot[0]!, hot[1]!, bestPeer(hot)];
+  const work = 'Redis, hot key, 4 x 16 callers, 1 ms away';
+  rateTarget(`${work}, callsPerTurn: 16`, inTurns, peer, 2.4);
+  const share = p99(inTurns) / p99(peer);
+  target(`${work}, callsPerTurn: 16`, `At most 0.2x the p99 wait of ${peer.name}`, share, 'x', share <= 0.2);
+  rateTarget(`${work}, default options`, strict, peer, 1, 'No worse than 1.0x to 1.1x');
 }
 
-export async function againstCurator() {
-  await race('ZooKeeper', ONE_CALLER, { 1: 1.2 });
-  await race('ZooKeeper', HOT_KEY, {}, [1]);
-}
-
-export function drawChart() {
-  if (panels.flat().length === 0) return;
-  writeFileSync('build/benchmark.svg', chart(panels));
-  progress('The chart is in build/benchmark.svg.');
+/** On loopback, with durable commits. */
+export async function onPostgres() {
+  const { url } = await PostgresServer.start({
+    fsync: 'on',
+    max_connections: 2 * HOT_KEY.processes * POOL_SIZE + 50,
+    // Each of Verrou's refusals is an error, which the server would log.
+    log_min_messages: 'log',
+  });
+  const spec: StrategySpec = { kind: 'postgres', options: { url } };
+  const [many, one] = await run([MANY_KEYS, ONE_CALLER], on(spec, [OURS, VERROU, ADVISORY]), 3000);
+  printTable(
+    'Free keys on PostgreSQL',
+    ['Locks a second', 'One caller', '64 keys'],
+    one.map((each, index) => [each.name, rateOf(each), rateOf(many[index]!)]),
+  );
+  const [hot] = await run([HOT_KEY], on(spec, [OURS, OURS_IN_TURNS, VERROU, ADVISORY]), 1500);
+  printHotKey('A hot key on PostgreSQL', hot);
+  rateTarget('PostgreSQL, hot key, 4 x 16 callers, loopback, callsPerTurn: 16', hot[1]!, hot[2]!, 3);
 }

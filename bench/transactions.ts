@@ -5,8 +5,8 @@ import { figure, median, percentile, printTable } from './report.js';
 import { target } from './targets.js';
 
 const LIBRARIES = ['@nestjs-cls/transactional', 'typeorm-transactional', 'TypeORM'];
-const PAIRS = 3;
-const ROUNDS = 40;
+const PAIRS = 2;
+const ROUNDS = 30;
 
 /** Each side has processes of its own, since async context slows a whole process. They take short turns. */
 export async function transactionCosts() {
@@ -26,12 +26,8 @@ export async function transactionCosts() {
     }
     const slower = median(percents);
     const spread = `${figure(percentile(percents, 0.25))} to ${figure(percentile(percents, 0.75))}`;
-    rows.push([library, figure(median(without)), figure(median(seen)), figure(slower), spread]);
+    rows.push([library, figure(slower), spread]);
     target(`A transaction with no lock, ${library}`, 'at most 2% slower', slower, '%', slower <= 2);
   }
-  printTable(
-    'A transaction that reads and writes one row and takes no lock, on PostgreSQL with durable commits',
-    ['Library', 'transactions: false, µs', 'Seen, µs', 'Slower, %', 'Middle half of the rounds'],
-    rows,
-  );
+  printTable('A transaction with no lock', ['Library', 'Slower, %', 'Middle half of the rounds'], rows);
 }

@@ -40,11 +40,6 @@ export class Curator extends Program {
     await this.#run('count', path, file, times);
   }
 
-  /** Has `threads` callers take the lock in a loop for `ms`, each time for `work` ms. Gives every wait, in microseconds. */
-  race(path: string, threads: number, ms: number, work: number): Promise<number[]> {
-    return this.#run('race', path, threads, ms, work);
-  }
-
   async #run(...words: (string | number)[]) {
     this.process.stdin!.write(`${words.join('\t')}\n`);
     return JSON.parse(await this.#answer());

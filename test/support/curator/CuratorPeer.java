@@ -2,15 +2,8 @@ import java.io.BufferedReader;
 import java.io.InputStreamReader;
 import java.nio.file.Files;
 import java.nio.file.Path;
-import java.util.ArrayList;
-import java.util.Collections;
 import java.util.HashMap;
-import java.util.List;
 import java.util.Map;
-import java.util.concurrent.Callable;
-import java.util.concurrent.ExecutorService;
-import java.util.concurrent.Executors;
-import java.util.concurrent.Future;
 import java.util.concurrent.TimeUnit;
 import org.apache.curator.framework.CuratorFramework;
 import org.apache.curator.framework.CuratorFrameworkFactory;
@@ -43,8 +36,6 @@ public class CuratorPeer {
         return true;
       case "count":
         return count(path, Path.of(words[2]), Integer.parseInt(words[3]));
-      case "race":
-        return race(path, Integer.parseInt(words[2]), Long.parseLong(words[3]), Long.parseLong(words[4]));
       default:
         throw new IllegalArgumentException(words[0]);
     }
@@ -61,26 +52,5 @@ public class CuratorPeer {
       mutex.release();
     }
     return times;
-  }
-
-  /** Has several threads take one lock in a loop, and returns each wait in microseconds. */
-  static List<Long> race(String path, int threads, long millis, long workMillis) throws Exception {
-    long end = System.nanoTime() + millis * 1_000_000;
-    Callable<List<Long>> caller = () -> {
-      InterProcessMutex mutex = new InterProcessMutex(client, path);
-      List<Long> waits = new ArrayList<>();
-      for (long asked; (asked = System.nanoTime()) < end; ) {
-        mutex.acquire();
-        waits.add((System.nanoTime() - asked) / 1000);
-        if (workMillis > 0) Thread.sleep(workMillis);
-        mutex.release();
-      }
-      return waits;
-    };
-    ExecutorService pool = Executors.newFixedThreadPool(threads);
-    List<Long> all = new ArrayList<>();
-    for (Future<List<Long>> waits : pool.invokeAll(Collections.nCopies(threads, caller))) all.addAll(waits.get());
-    pool.shutdown();
-    return all;
   }
 }
