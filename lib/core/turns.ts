@@ -116,6 +116,7 @@ class Turn implements TicketObserver {
   running: Call | undefined;
   #state: 'asking' | 'granted' | 'over' = 'asking';
   #grantedAt = 0;
+  #grantToken: number | undefined;
   #since = 0;
   #ttl = 0;
   #served = 0;
@@ -170,6 +171,8 @@ class Turn implements TicketObserver {
 
   held(token: number, since: number, ttl: number): void {
     if (this.#state === 'over') return;
+    // The grant lapsed unused, and the server has made another. Others may have held the key in between.
+    if (token !== (this.#grantToken ??= token)) return this.lost();
     [this.#since, this.#ttl] = [since, ttl];
     if (this.running) return this.running.observer.held(this.running.token, since, ttl);
     if (this.#state === 'granted') return;

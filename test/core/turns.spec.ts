@@ -1,5 +1,6 @@
 import { describe, expect, test } from '@jest/globals';
 import { createDistributed, memory, type Lock, type Strategy } from 'nestjs-distributed/core';
+import type { LockRequest, TicketObserver } from 'nestjs-distributed/core';
 import { onCleanup } from '../support/cleanup.js';
 import { EVERY_STRATEGY } from '../support/every-strategy.js';
 import { strategyOf } from '../support/strategy-spec.js';
@@ -132,4 +133,20 @@ test('turns are refused with shared, limit and holdAtLeast, and on a strategy wi
     await expect(locks.withLock('key', ignore, { ...turns, ...options })).rejects.toThrow('callsPerTurn passes');
   await expect(locks.withLock('key', ignore, turns)).rejects.toThrow("doesn't offer callsPerTurn");
   expect(await locks.withLock('key', () => 'ran', { callsPerTurn: ' 1' as never })).toBe('ran');
+});
+
+test('a call never runs with the token of a grant that lapsed while its process paused', async () => {
+  let token = 0;
+  const server = memory();
+  const connect: Strategy['connect'] = async (context) =>
+    Object.assign(await server.connect(context), {
+      request({ ttl }: LockRequest, observer: TicketObserver) {
+        const grant = (age: number) => void setImmediate(() => observer.held(++token, performance.now() - age, ttl));
+        grant(token === 0 ? 2 * ttl : 0);
+        return { renew: () => grant(0), keep: async () => {}, release: async () => {} };
+      },
+    });
+  const { locks } = await instance({ ...server, connect });
+  expect(await locks.withLock('key', (lock) => lock.fencingToken, turns)).toBe(token);
+  expect(token).toBeGreaterThan(1);
 });
