@@ -14,7 +14,7 @@ import { Integrations } from './integrations/integrations.js';
 import { DistributedLifecycleModule, Lifecycle, type LifecycleHooks } from './lifecycle.js';
 import { catchEarlyErrors, coverGuardClasses, coverGuardObjects } from './transports/early-errors.js';
 import { flushRefusals } from './transports/remote-errors.js';
-import { coverFieldResolvers, coverMessageHandlers } from './transports/request-pipeline.js';
+import { coverFieldResolvers, coverMessageHandlers, requestStart } from './transports/request-pipeline.js';
 
 // Nest prints the description when the module is imported without options, so the description names the fix.
 const OPTIONS = Symbol('options: import DistributedModule.forRoot(), once, and not the bare DistributedModule');
@@ -81,6 +81,7 @@ export class DistributedModule extends ConfigurableModuleClass {
 
   /** Nest calls this in an HTTP application, after `useGlobalFilters` and before it registers any route. @internal */
   configure(): void {
+    this.config.getGlobalInterceptors().unshift(requestStart);
     catchEarlyErrors(this.config, containerOf(this.moduleRef).getHttpAdapterRef());
   }
 }

@@ -34,6 +34,8 @@ export function byCallback<Tx>(begin: (work: (tx: Tx) => Promise<unknown>, paren
         if (open && propagation === 'join') return work();
         return begin((tx) => current.run(tx, work), propagation === 'savepoint' ? open : undefined);
       };
+      for (const key of Reflect.getOwnMetadataKeys(method))
+        Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, method), descriptor.value);
     };
   return { Transactional, tx: () => current.getStore() };
 }

@@ -31,6 +31,12 @@ function onceAt(
 const paying = (id: string, result: unknown) => (tx: Connection) =>
   tx.run(`INSERT INTO payments VALUES ('${id}')`).then(() => result);
 
+const BLOCKED = {
+  postgres: 'SELECT 1 FROM pg_locks WHERE NOT granted',
+  mysql: "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'INSERT INTO%'",
+};
+const untilBlocked = (url: string) => until(async () => (await rowsAt(url, BLOCKED[dialectAt(url)])).length);
+
 export function exactlyOnceCases(urls: Record<string, string>) {
   test('after kill -9 at each step, in each database and isolation level, a retry leaves one row', async () => {
     const payer = await Child.start('stopping-payer', { url: urls.redis });
@@ -89,17 +95,21 @@ export function exactlyOnceCases(urls: Record<string, string>) {
     test.each(ISOLATIONS)('under %s, two callers who both have the lock book once', async (isolation) => {
       const [one, two, { name, payments }] = [await newLocks(), await newLocks(), await newCounter(urls[dialect]!)];
       const booked = gate();
-      const blocked = {
-        postgres: 'SELECT 1 FROM pg_locks WHERE NOT granted',
-        mysql: "SELECT 1 FROM information_schema.processlist WHERE info LIKE 'INSERT INTO%'",
-      }[dialect];
-      const after = () => (booked.open(), until(async () => (await rowsAt(urls[dialect]!, blocked)).length));
+      const after = () => (booked.open(), untilBlocked(urls[dialect]!));
       const first = once(one, name, paying(name, 'first'), { isolation, after });
       await booked.opened;
       const second = () => once(two, name, paying(name, 'second'), { isolation });
       const outcome = await second().catch((error) => error.code);
       expect(outcome).toBe(dialect === 'postgres' && isolation === 'REPEATABLE READ' ? '40001' : 'first');
       expect([await first, await second(), await payments()]).toEqual(['first', 'first', 1]);
+    });
+
+    test('a forget during a run waits for its commit, and removes its result', async () => {
+      const [locks, url, ran] = [await newLocks(), urls[dialect]!, gate()];
+      const first = once(locks, 'price', () => 'old', { after: () => (ran.open(), untilBlocked(url)) });
+      await ran.opened;
+      const forgotten = await locks.forget('price', { transaction: (sql) => rowsAt(url, sql), dialect });
+      expect([await first, forgotten, await once(locks, 'price', () => 'new')]).toEqual(['old', true, 'new']);
     });
 
     test("keys and results are stored whole, and users' text never becomes SQL", async () => {

@@ -1,12 +1,13 @@
 import { AsyncResource } from 'node:async_hooks';
 import { describe, expect, jest, test } from '@jest/globals';
 import { memory, type DistributedOptions, type Strategy } from 'nestjs-distributed';
+import { Repository } from 'typeorm';
 import { startApp } from '../support/app.js';
 import { onCleanup } from '../support/cleanup.js';
 import { gate, sleep, until } from '../support/time.js';
 import { openBank, type Library } from './bank.js';
 import { newCounter, rowsAt, transactionAt, type Connection } from './databases.js';
-import { knexAt, typeOrm } from './libraries.js';
+import { dataSourceAt, knexAt, typeOrm } from './libraries.js';
 
 async function open(library: Library | Promise<Library>, options: DistributedOptions = {}) {
   const bank = await openBank(await library, { strategy: memory(), ...options });
@@ -27,6 +28,18 @@ export function frameCases(urls: Record<string, string>) {
       expect(await Promise.all(['kept', 'limited', 'brief'].map(isFree))).toEqual([false, true, true]);
     });
     expect(await isFree('kept')).toBe(true);
+  });
+
+  test("a custom repository's own manager is seen, and so is one that is made later", async () => {
+    const source = await dataSourceAt(urls.postgres!);
+    onCleanup(() => source.destroy());
+    const repository = new Repository('counters', source.createEntityManager());
+    const providers = Object.entries({ source, repository }).map(([provide, useValue]) => ({ provide, useValue }));
+    const { locks } = await startApp({ strategy: memory(), snowflake: false }, { providers });
+    for (const manager of [repository.manager, source.createEntityManager()]) {
+      const { holders } = await manager.transaction(() => locks.withLock('k', () => {}).then(() => locks.inspect('k')));
+      expect(holders).toHaveLength(1);
+    }
   });
 
   test('a lock from acquire that is released by hand is kept to the end, and one that is not outlasts it', async () => {

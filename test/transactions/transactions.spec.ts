@@ -8,6 +8,7 @@ import { createTables, newCounter } from './databases.js';
 import { exactlyOnceCases } from './exactly-once-cases.js';
 import { frameCases } from './frame-cases.js';
 import { libraryCases } from './library-cases.js';
+import { routeCases } from './route-cases.js';
 
 const urls: Record<string, string> = {};
 
@@ -80,6 +81,9 @@ describe('libraries', () => {
 
 describe('frames', () => {
   frameCases(urls);
+});
+describe('routes', () => {
+  routeCases(urls);
 });
 describe('exactly once', () => {
   exactlyOnceCases(urls);

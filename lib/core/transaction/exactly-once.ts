@@ -172,15 +172,8 @@ class ResultRow {
 
   /** Locks the row until the transaction ends, and resolves to its result if it has one. */
   async claim(keep: number, ttl: number): Promise<string | undefined> {
-    const table = this.#table;
-    await table.requireTransaction();
-    // Neither form changes a row that exists, and both lock it.
-    const lockOnly = this.#mysql
-      ? 'ON DUPLICATE KEY UPDATE key_hash = key_hash'
-      : `ON CONFLICT (key_hash) DO UPDATE SET result = '' WHERE false`;
-    await table.run(
-      `INSERT INTO ${table.quoted} (key_hash, result, expires_at) VALUES (${this.#hash}, '', ${this.#expiry(keep)}) ${lockOnly}`,
-    );
+    await this.#table.requireTransaction();
+    await this.#lock(keep);
     const result = await this.#read(this.#mysql ? '' : `, ${limitIdleTime(ttl)}`);
     return result ? Buffer.from(result, 'base64').toString() : undefined;
   }
@@ -193,9 +186,19 @@ class ResultRow {
   }
 
   async delete(): Promise<boolean> {
+    await this.#lock(0); // Only an insert waits for the uncommitted row of a run that is under way.
     const result = await this.#read();
     await this.#table.run(`DELETE FROM ${this.#table.quoted} WHERE key_hash = ${this.#hash}`);
     return result !== '';
+  }
+
+  /** Inserts an empty row, or locks the one that exists and leaves it as it is. */
+  async #lock(keep: number): Promise<void> {
+    const lockOnly = this.#mysql
+      ? 'ON DUPLICATE KEY UPDATE key_hash = key_hash'
+      : `ON CONFLICT (key_hash) DO UPDATE SET result = '' WHERE false`;
+    const row = `(${this.#hash}, '', ${this.#expiry(keep)})`;
+    await this.#table.run(`INSERT INTO ${this.#table.quoted} (key_hash, result, expires_at) VALUES ${row} ${lockOnly}`);
   }
 
   /** A locking read sees the latest commit. On MySQL a plain one would also fix the snapshot, ahead of the handler's locks. */

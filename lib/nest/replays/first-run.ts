@@ -3,7 +3,8 @@ import type { CallHandler } from '@nestjs/common';
 import { isObservable, lastValueFrom, type Subscriber } from 'rxjs';
 import { DistributedError } from '../../core/errors.js';
 import { currentFrame, nearest, within, type Frame } from '../../core/lock/call-chain.js';
-import type { Lock } from '../../core/lock/lock.js';
+import { LockKeeper } from '../../core/lock/lock-keeper.js';
+import type { CallLock, Lock } from '../../core/lock/lock.js';
 import { HeldResponse, type Written } from './held-response.js';
 import type { HttpRequest } from './request-identity.js';
 import { toStored, type StoredAnswer } from './stored-answer.js';
@@ -60,6 +61,9 @@ export class FirstRun {
     const ended = new Promise<void>((resolve) => (end = resolve));
     this.#underWay.add(ended);
     const settle = (error?: unknown): void => {
+      // An interceptor's transaction commits before this lock ends, and must hear of a loss now.
+      const { loss, keys } = this.lock as CallLock;
+      if (loss !== undefined) LockKeeper.of(this.#frame)?.noteLoss(loss, keys);
       this.#refused = isOurs(error);
       this.#abandoned = subscriber.closed;
       this.#underWay.delete(ended);
@@ -67,7 +71,12 @@ export class FirstRun {
     };
     subscriber.add(() => (this.#abandoned ||= this.#underWay.has(ended)));
     within(this.#frame, () => lastValueFrom(next.handle())).then(
-      (result) => (settle(), subscriber.next(result), subscriber.complete()),
+      (result) => {
+        this.#succeeded ||= this.#began;
+        settle();
+        subscriber.next(result);
+        subscriber.complete();
+      },
       (error: unknown) => (settle(error), subscriber.error(error)),
     );
   }
@@ -76,16 +85,16 @@ export class FirstRun {
   async call(method: () => unknown): Promise<unknown> {
     this.lock.assertHeld();
     this.#began = true;
-    let result = await method();
-    if (isObservable(result)) result = await lastValueFrom(result);
-    this.#succeeded = true;
-    return result;
+    const result = await method();
+    return isObservable(result) ? lastValueFrom(result) : result;
   }
 
   /** What `once` is to store. `null` says that the work is done, but there is no answer to give. */
   async result(): Promise<StoredAnswer | null> {
     const { before, manual } = this.exchange;
     const written = await this.#written();
+    if (await this.#rolledBack())
+      throw new AnswerNotStored('The answer was sent in a transaction that did not commit.');
     const running = this.#underWay.size > 0;
     // Middleware with a time limit answers with a 5xx while the handler goes on.
     const handlers = written && !this.#abandoned && !(running && !manual && written.status >= 500);
@@ -98,6 +107,16 @@ export class FirstRun {
     await Promise.all(this.#underWay);
     if (!handlers && this.#succeeded) return null;
     throw new AnswerNotStored('The answer is not one to store, so a retry runs the handler.');
+  }
+
+  /** An answer that is written before the commit goes out at once, since the commit may be waiting for that. */
+  async #rolledBack(): Promise<boolean> {
+    const { transaction } = this.held;
+    if (transaction && !transaction.ending.passed) {
+      this.held.release();
+      await new Promise<void>((resolve) => transaction.ending.listen(resolve));
+    }
+    return transaction?.failure !== undefined;
   }
 
   /** Nothing may be written at all once the caller has gone: Nest and Fastify then drop a stream. */

@@ -1,6 +1,8 @@
 import type { OutgoingHttpHeaders, ServerResponse } from 'node:http';
 import type { Readable } from 'node:stream';
 import { isDeepStrictEqual } from 'node:util';
+import { currentFrame } from '../../core/lock/call-chain.js';
+import { LockKeeper } from '../../core/lock/lock-keeper.js';
 import { MAX_RESULT_BYTES } from '../../core/once/result-items.js';
 
 export interface Head {
@@ -22,6 +24,8 @@ type Method = (...args: unknown[]) => unknown;
 export class HeldResponse {
   /** Resolves when the answer has ended, or has become too large to keep back. */
   readonly written: Promise<Written>;
+  /** The transaction that was open where the answer was begun. */
+  transaction: LockKeeper | undefined;
   #resolve!: (written: Written) => void;
   readonly #real: Record<'writeHead' | 'flushHeaders' | 'write' | 'end', Method>;
   #held = true;
@@ -141,6 +145,7 @@ export class HeldResponse {
   }
 
   #fixHead(): Head {
+    if (!this.#head) this.transaction = LockKeeper.of(currentFrame());
     return (this.#head ??= { status: this.response.statusCode, headers: headersOf(this.response) });
   }
 

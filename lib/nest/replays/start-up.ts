@@ -8,9 +8,9 @@ import { interceptorsOf, isEventStream, isRoute, takesResponse } from './route-m
 
 /** Refuses the uses of `@Once` and `@Idempotent` that would give a caller the wrong answer, or none. */
 export function replays(): Integration {
-  const byShape = new Map<string, DecoratedMethod>();
+  const byShape = new Map<string, { method: DecoratedMethod; owner: Function }>();
 
-  const checkOnce = (method: DecoratedMethod): void => {
+  const checkOnce = (method: DecoratedMethod, owner: Function): void => {
     const { where, template, options } = method;
     if (isRoute(method) && takesResponse(method)) {
       throw new InvalidOptionsError(
@@ -21,20 +21,28 @@ export function replays(): Integration {
     if (typeof template !== 'string') return;
     const { strategy = 'default' } = options as { strategy?: string };
     const shape = JSON.stringify([strategy.trim(), shapeOf(template)]);
-    const first = byShape.get(shape) ?? method;
+    const first = byShape.get(shape) ?? { method, owner };
     byShape.set(shape, first);
-    if (first === method) return;
+    if (first.method === method && first.owner === owner) return;
+    if (first.method === method) {
+      throw new InvalidOptionsError(
+        `${first.owner.name} and ${owner.name} both have ${where}, so one would return the other's result and never run. ` +
+          'Give it a key function that adds a word of each class, such as function (id) { return `${this.kind}:${id}`; }.',
+      );
+    }
     throw new InvalidOptionsError(
-      `${first.where} and ${where} make the same keys, from ${quote(template)}. One would return the other's result ` +
+      `${first.method.where} and ${where} make the same keys, from ${quote(template)}. One would return the other's result ` +
         'and never run. Begin each template with a word of its own or, if they do the same work, have both call one method.',
     );
   };
 
   return {
     check(providers) {
-      for (const method of providers.flatMap(({ methods }) => methods)) {
-        if (method.decorator === '@Once') checkOnce(method);
-        if (method.decorator === '@Idempotent') checkIdempotent(method);
+      for (const { instance, methods } of providers) {
+        for (const method of methods) {
+          if (method.decorator === '@Once') checkOnce(method, instance.constructor);
+          if (method.decorator === '@Idempotent') checkIdempotent(method);
+        }
       }
     },
   };

@@ -1,6 +1,6 @@
 import type { ServerResponse } from 'node:http';
 import { finished } from 'node:stream';
-import { currentFrame, live, type Frame } from '../../core/lock/call-chain.js';
+import { currentFrame, live, nearest, type Frame } from '../../core/lock/call-chain.js';
 import { CallLock } from '../../core/lock/lock.js';
 import type { LockSettings } from '../../core/lock/lock.options.js';
 
@@ -54,7 +54,7 @@ export class RouteFrame extends RequestFrame {
   ) {
     super(args);
     // A server that was started under a lock carries that context into every request, and none may re-enter the lock.
-    if (!this.request.hasRouteFrame) this.caller = undefined;
+    if (!this.request.hasRouteFrame && !isOnlyInTransaction(this.caller)) this.caller = undefined;
     this.request.hasRouteFrame = true;
   }
 
@@ -72,6 +72,11 @@ export class RouteFrame extends RequestFrame {
   mayCancel({ cancelOnHangUp, label }: Pick<LockSettings, 'cancelOnHangUp' | 'label'>): boolean {
     return !this.request.hadLock && (cancelOnHangUp ?? (label !== undefined && label === this.ownLock));
   }
+}
+
+/** As after middleware that has begun one. */
+function isOnlyInTransaction(frame: Frame | undefined): boolean {
+  return nearest(frame, ({ keeper }) => keeper) !== undefined && !nearest(frame, (each) => each instanceof CallLock);
 }
 
 /** Node's response, which Fastify wraps. Other libraries' handlers count as 'http' unless they say otherwise, and have none. */

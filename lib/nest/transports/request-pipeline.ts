@@ -38,6 +38,16 @@ export function requestPipeline(ownLock?: string) {
   } satisfies NestInterceptor;
 }
 
+/** The first global interceptor, so that the locks and transactions of the application's own are inside the request. */
+export const requestStart: NestInterceptor = {
+  intercept(context, next) {
+    const args = context.getArgs();
+    if (context.getType() !== 'http' || !responseOf(args)) return next.handle();
+    const frame = new RouteFrame(args, undefined);
+    return within(frame, () => next.handle().pipe(finalize(() => (frame.over = true))));
+  },
+};
+
 /** Runs a guard or a handler in a new frame. An event waits as long as it takes, except on Kafka, which delivers it again. */
 export function enter<T>(
   context: ExecutionContext,

@@ -155,7 +155,7 @@ test('other arguments that make the same key never get its result, and the key k
   expect(tenants.runs).toBe(3);
 });
 
-test('two methods that make the same keys are refused at start-up, but one that is inherited is not', async () => {
+test('two methods that make the same keys are refused at start-up, also one that two classes inherit', async () => {
   class Charges {
     @Once('pay:{0}', { keep: '1h' })
     async charge(_id: string) {}
@@ -172,7 +172,8 @@ test('two methods that make the same keys are refused at start-up, but one that 
   }
   const start = (...providers: any[]) =>
     startApp({ strategy: memory(), strategies: { other: memory() } }, { providers });
-  await start(Charges, Cards, Elsewhere);
+  await start(Cards, { provide: 'again', useClass: Cards }, Elsewhere);
+  await expect(start(Charges, Cards)).rejects.toThrow('Charges and Cards both have @Once on Charges.charge');
   await expect(start(Cards, Refunds)).rejects.toThrow(
     '@Once on Charges.charge and @Once on Refunds.refund make the same keys',
   );

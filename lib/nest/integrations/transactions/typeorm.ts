@@ -6,20 +6,39 @@ interface Manager {
   query(sql: string): Promise<unknown>;
 }
 
-/** TypeORM's `DataSource`. Its own `transaction` and both libraries of decorators go through its manager's. */
+interface DataSource {
+  readonly manager: unknown;
+}
+
+/**
+ * TypeORM's `DataSource`, or a repository with a manager of its own. Every transaction with a callback goes through a manager's
+ * method, also those of both libraries of decorators.
+ */
 export function adoptTypeOrm(instance: object): void {
-  const type = hasMethods(instance, 'createQueryRunner', 'transaction') && textAt(instance, 'options', 'type');
-  const dataSource = instance as { manager: unknown };
-  const manager = type && probe(() => dataSource.manager);
-  if (!type || !hasMethods(manager, 'transaction')) return;
-  const source: Source<Manager> = { id: instance, dialect: dialectNamed(type), query: (tx, sql) => tx.query(sql) };
+  const manager = probe(() => (instance as DataSource).manager);
+  if (!adoptManager(manager) || !hasMethods(instance, 'createEntityManager')) return;
+  wrapInstance(instance, 'createEntityManager', (proceed, args) => {
+    const made = proceed(...args);
+    if (args[0] === undefined) adoptManager(made);
+    return made;
+  });
+}
+
+/** One that has a query runner belongs to a transaction, and begins only savepoints. */
+function adoptManager(manager: unknown): boolean {
+  if (!hasMethods(manager, 'transaction') || probe(() => Reflect.get(manager, 'queryRunner'))) return false;
+  const dataSource = probe<DataSource>(() => Reflect.get(manager, 'dataSource') ?? Reflect.get(manager, 'connection'))!;
+  const type = textAt(dataSource, 'options', 'type');
+  if (!type) return false;
+  const source: Source<Manager> = { id: dataSource, dialect: dialectNamed(type), query: (tx, sql) => tx.query(sql) };
   // typeorm-transactional makes `manager` a getter for that of the current transaction, which shows when it is suspended.
   const ambient: Source<Manager> = { ...source, joinsUnseen: true, suspended: (tx) => dataSource.manager !== tx };
   // Only its callback's name tells its transactions from those that the application begins on the same data source.
   const isAmbient = (callback: unknown): boolean =>
     (callback as Function | undefined)?.name === 'transactionCallback' &&
-    Object.getOwnPropertyDescriptor(instance, 'manager')?.get !== undefined;
+    Object.getOwnPropertyDescriptor(dataSource, 'manager')?.get !== undefined;
   wrapInstance(manager, 'transaction', (proceed, args) =>
     callAsTransaction(isAmbient(args.at(-1)) ? ambient : source, proceed, args),
   );
+  return true;
 }

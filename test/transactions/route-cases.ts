@@ -1,0 +1,136 @@
+// Transactions that Nest's request pipeline begins, and answers that depend on their commit.
+import { expect, test } from '@jest/globals';
+import { Controller, Post, Res, UseInterceptors, type NestInterceptor } from '@nestjs/common';
+import { APP_INTERCEPTOR, NestFactory } from '@nestjs/core';
+import { Idempotent, LockService, memory, WithLock } from 'nestjs-distributed';
+import { defer, lastValueFrom, mergeMap, race, Subject, throwError } from 'rxjs';
+import { send } from '../nest/replays/support.js';
+import { listen } from '../nest/transports/support.js';
+import { rootModule } from '../support/app.js';
+import { onCleanup } from '../support/cleanup.js';
+import { gate, sleep, until } from '../support/time.js';
+import { newCounter } from './databases.js';
+import { typeOrm } from './libraries.js';
+
+const REPLAYED = { keep: '1h', scope: false } as const;
+
+export function routeCases(urls: Record<string, string>) {
+  /** `work` is what the routes do once they have added 1 to the counter. */
+  async function start(begunBy?: 'a global interceptor' | 'middleware', work: () => unknown = () => {}) {
+    const [library, counter] = [await typeOrm(urls.postgres!), await newCounter(urls.postgres!)];
+    const { Transactional, query } = library;
+    onCleanup(library.close!);
+    const timeIsUp = new Subject<void>();
+    const timeLimit: NestInterceptor = {
+      intercept: (_, next) => race(next.handle(), timeIsUp.pipe(mergeMap(() => throwError(() => new Error('Late.'))))),
+    };
+    let failCommit = false;
+
+    async function increment() {
+      const [{ total }] = await query(`SELECT total FROM counters WHERE name = '${counter.name}'`);
+      await query(`UPDATE counters SET total = ${total + 1} WHERE name = '${counter.name}'`);
+      if (failCommit) {
+        failCommit = false;
+        await query('CREATE TEMPORARY TABLE doomed (id INT UNIQUE DEFERRABLE INITIALLY DEFERRED)');
+        await query('INSERT INTO doomed VALUES (1), (1)');
+      }
+      await work();
+    }
+
+    class Unit {
+      @Transactional('join')
+      async run(inside: () => Promise<unknown>) {
+        return inside().finally(() => sleep(5));
+      }
+    }
+    const transaction: NestInterceptor = {
+      intercept: (_, next) => defer(() => new Unit().run(() => lastValueFrom(next.handle()))),
+    };
+
+    @Controller()
+    class Routes {
+      @Post('add')
+      @WithLock('counter')
+      async add() {
+        await increment();
+      }
+
+      @Post('intercepted')
+      @UseInterceptors(transaction)
+      @Idempotent(REPLAYED)
+      async intercepted() {
+        await increment();
+      }
+
+      @Post('limited')
+      @UseInterceptors(timeLimit)
+      @Transactional('join')
+      @Idempotent(REPLAYED)
+      async limited() {
+        await increment();
+      }
+
+      @Post('manual')
+      @Idempotent(REPLAYED)
+      @Transactional('join')
+      async manual(@Res() response: any) {
+        await increment();
+        response.status(201).json('paid');
+      }
+    }
+
+    const global = begunBy === 'a global interceptor' ? [{ provide: APP_INTERCEPTOR, useValue: transaction }] : [];
+    const providers = [...library.metadata.providers!, ...global];
+    const module = rootModule({ strategy: memory(), snowflake: false }, { controllers: [Routes], providers });
+    const app = await NestFactory.create(module, { logger: false, abortOnError: false });
+    if (begunBy === 'middleware')
+      app.use((_: unknown, response: any, next: () => void) =>
+        new Unit().run(() => new Promise((resolve) => (response.on('finish', resolve), next()))),
+      );
+    const url = await listen(app);
+    const post = async (path: string) => (await send(`${url}/${path}`, { key: 'k' })).status;
+    return {
+      post,
+      locks: app.get(LockService),
+      total: counter.total,
+      timeIsUp,
+      failNextCommit: () => (failCommit = true),
+    };
+  }
+
+  test.each(['a global interceptor', 'middleware'] as const)('a transaction of %s keeps the lock', async (begunBy) => {
+    const { post, locks, total } = await start(begunBy);
+    expect(await Promise.all(Array.from({ length: 8 }, () => post('add')))).toEqual(Array(8).fill(201));
+    await until(async () => (await locks.inspect('counter')).holders.length === 0);
+    expect(await total()).toBe(8);
+  });
+
+  test("a transaction around @Idempotent doesn't commit once the route's lock is lost", async () => {
+    let revoke = true;
+    const { post, locks, total } = await start(undefined, async () => {
+      if (revoke) await locks.detach(() => locks.revoke('idempotency:all:k'));
+      revoke = false;
+    });
+    expect([await post('intercepted'), await total()]).toEqual([503, 0]);
+    expect([await post('intercepted'), await total()]).toEqual([201, 1]);
+  });
+
+  test('a request that timed out, and whose commit then failed, runs again', async () => {
+    const [began, answered] = [gate(), gate()];
+    const { post, total, timeIsUp, failNextCommit } = await start(undefined, () => (began.open(), answered.opened));
+    failNextCommit();
+    const first = post('limited');
+    await began.opened;
+    timeIsUp.next();
+    await sleep(20);
+    answered.open();
+    expect([await first, await post('limited'), await total()]).toEqual([500, 201, 1]);
+  });
+
+  test('an answer that is sent before a commit is stored only if that succeeds', async () => {
+    const { post, total, failNextCommit } = await start();
+    failNextCommit();
+    expect([await post('manual'), await post('manual'), await post('manual')]).toEqual([201, 201, 201]);
+    expect(await total()).toBe(1);
+  });
+}
