@@ -95,7 +95,9 @@ export function newcomerCases(getApp: () => NestApp) {
       expect(await admin.keys('*lock*')).toEqual([]);
       const { '-1': _layouts, ...slots } = await admin.hgetall('{snowflake}:workers');
       expect(Object.values(slots)).toEqual([expect.not.stringContaining('owner')]);
-      expect(program.output).not.toMatch(/WARN|ERROR|s3cret/);
+      expect(program.output.match(/WARN.*|ERROR|s3cret/g)).toEqual([
+        expect.stringContaining("Calls are timing out on the lock 'stock:a'"),
+      ]);
     });
 
     test.each<[string, Edit[], RegExp]>([

@@ -29,7 +29,7 @@ class Messages {
   ) {}
 
   @EventPattern('add')
-  add() {
+  add(@Payload() _data: unknown) {
     return this.counter.add();
   }
 
