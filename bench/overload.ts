@@ -34,7 +34,8 @@ export async function overload(kind: Kind) {
     const cleanUp = cleanupScope();
     const child = await start(await (await SERVERS[name]())(NARROW), kind);
     let best = 0;
-    for (const callers of [64, 512]) best = Math.max(best, (await child.call('steady', callers, 1200)).rate);
+    for (const callers of [64, 512])
+      best = Math.max(best, (await child.call('steady', callers, callers > 64 ? 2000 : 1200)).rate);
     const shares = [];
     let harm = 0;
     for (const times of loads) {

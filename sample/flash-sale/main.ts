@@ -8,7 +8,6 @@ import type { Rush } from './seller.js';
 
 const STOCK = 50;
 const BUYERS = 150;
-const CROWD = 300;
 
 const { name, offers } = strategyFromEnvironment();
 const sellers = Array.from({ length: name === 'memory' ? 1 : 3 }, () => fork(new URL('seller.js', import.meta.url)));
@@ -21,13 +20,13 @@ const folder = mkdtempSync(join(tmpdir(), 'flash-sale-'));
 process.on('exit', () => rmSync(folder, { recursive: true }));
 
 /** Puts the stock back, and lets the buyers loose. It gives the orders' ids, and the buyers served in a second. */
-async function rush(method: Rush['method'], buyers: number): Promise<{ ids: string[]; rate: number }> {
+async function rush(method: Rush['method']): Promise<{ ids: string[]; rate: number }> {
   const product = { sku: 'sneaker', file: join(folder, 'sneaker') };
   writeFileSync(product.file, String(STOCK));
   const start = performance.now();
-  for (const seller of sellers) seller.send({ product, buyers: buyers / sellers.length, method } satisfies Rush);
+  for (const seller of sellers) seller.send({ product, buyers: BUYERS / sellers.length, method } satisfies Rush);
   const ids = (await answers()).flat();
-  return { ids, rate: Math.round((1000 * buyers) / (performance.now() - start)) };
+  return { ids, rate: Math.round((1000 * BUYERS) / (performance.now() - start)) };
 }
 
 await answers();
@@ -35,7 +34,7 @@ console.log(
   `${BUYERS} buyers rush for ${STOCK} items, in ${sellers.length === 1 ? 'one process' : `${sellers.length} processes`} on ${name}.`,
 );
 for (const locked of [false, true]) {
-  const { ids } = await rush(locked ? 'place' : 'placeUnlocked', BUYERS);
+  const { ids } = await rush(locked ? 'place' : 'placeUnlocked');
   console.log(
     `\n${locked ? 'With @WithLock' : 'Without the lock'}: sold ${ids.length} of ${STOCK}, with ${new Set(ids).size} distinct order ids`,
   );
@@ -43,13 +42,13 @@ for (const locked of [false, true]) {
 }
 // Turns save trips to the server, so without one there is nothing to show.
 if (name !== 'memory' && offers.includes('turns')) {
-  console.log(`\nNow ${CROWD} buyers rush for ${STOCK} items.`);
+  console.log('\nThe same sale again, against the clock:');
   for (const [method, label] of [
     ['place', 'In strict order'],
     ['placeInTurns', 'With callsPerTurn: 16'],
   ] as const) {
-    await rush(method, CROWD); // Warms up, so that neither way runs on cold code.
-    const { ids, rate } = await rush(method, CROWD);
+    await rush(method); // Warms up, so that neither way runs on cold code.
+    const { ids, rate } = await rush(method);
     console.log(`  ${label}: sold ${ids.length} of ${STOCK}, and served ${rate} buyers a second`);
   }
 }
