@@ -69,9 +69,12 @@ export class Names {
     return this.around[0] + lock + this.around[1] + name;
   }
 
-  /** Ends the channel that all processes of the application listen on. Channels know no databases. */
-  everyoneIn(database: number): string {
-    return `all:${database}:${this.#base}`;
+  /**
+   * What ends the channels that a process shares with others. The first is its namespace's. With a `prefix`, the second is
+   * shared with all who use the same locks, in any namespace. Channels know no databases.
+   */
+  audiencesIn(database: number): string[] {
+    return [...new Set([`${this.#base}lock:`, this.#locks])].map((locks) => `all:${database}:${locks}`);
   }
 
   counterTagged(tag: string): string {

@@ -17,8 +17,8 @@ const PROBE_SCRIPT = "return redis.call('PUBLISH', ARGV[1], ARGV[2])";
 
 export interface ListenerOptions {
   readonly channel: string;
-  /** A second channel, which other processes listen on too. */
-  readonly commonChannel: string | undefined;
+  /** Further channels, which other processes listen on too. */
+  readonly commonChannels: readonly string[];
   /** What the probe's script declares. */
   readonly keys: readonly string[];
   onMessage(message: string): void;
@@ -47,7 +47,7 @@ export class Listener {
     private readonly commands: ReconnectingClient,
     private readonly options: ListenerOptions,
   ) {
-    const channels = options.commonChannel ? [options.channel, options.commonChannel] : [options.channel];
+    const channels = [options.channel, ...options.commonChannels];
     this.#connection = new ReconnectingClient(template, {
       longestPause: HEARTBEAT,
       prepare: (client) => client.on('message', this.#heard).subscribe(...channels),

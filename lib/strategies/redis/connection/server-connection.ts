@@ -17,7 +17,7 @@ export interface ServerOptions {
   /** Keys that every call of the script declares, after all others. */
   readonly lastKeys?: readonly string[];
   readonly channel: string;
-  readonly commonChannel?: string | undefined;
+  readonly commonChannels?: readonly string[];
   /** Makes what guards this server's steps against a loss of its data. */
   gateFor?(server: ServerConnection): Gate | undefined;
   readonly minReplicas: number;
@@ -78,7 +78,7 @@ export class ServerConnection {
     });
     this.#listener = new Listener(template, this.commands, {
       channel: options.channel,
-      commonChannel: options.commonChannel,
+      commonChannels: options.commonChannels ?? [],
       keys: options.probeKey === undefined ? [] : [options.probeKey],
       onMessage,
       onChange: () => options.onChange(this),

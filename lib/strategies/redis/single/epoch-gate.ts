@@ -5,7 +5,7 @@ import {
   type RecoverySteps,
   type StartTimer,
 } from '../../../core/server/recovery.js';
-import { clearTimeout, now, setTimeout } from '../../shared/real-time.js';
+import { clearTimeout, now, setImmediate, setTimeout } from '../../shared/real-time.js';
 import { isRefusal } from '../connection/failures.js';
 import { Script, type Step } from '../connection/script.js';
 import type { ServerConnection } from '../connection/server-connection.js';
@@ -44,8 +44,6 @@ interface ServerEpoch extends Epoch {
 /** Holds one server's steps back until its epoch is known, and carries that epoch with each batch. */
 export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   readonly recovery: Recovery<ServerEpoch>;
-  /** The host's count of epochs after the last change that it noticed too late to reclaim anything. */
-  lastMissedEpoch = 0;
   readonly #script: Script;
   #passing = false;
   #suspicious = true;
@@ -157,16 +155,16 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
     this.#passing = false;
     this.host.epochs++;
     if (closedFor > 0) return;
-    this.lastMissedEpoch = this.host.epochs;
     for (const ticket of this.host.ticketsOn(this.server)) ticket.refresh();
   }
 
-  async reclaim({ sightings }: ServerEpoch): Promise<void> {
-    const until = Math.max(...Array.from(sightings.values(), (sighting) => sighting.until));
-    await Promise.all(Array.from(this.host.ticketsOn(this.server), (ticket) => ticket.reclaim(until)));
+  async reclaim(): Promise<void> {
+    await Promise.all(Array.from(this.host.ticketsOn(this.server), (ticket) => ticket.reclaim()));
   }
 
   async checkIn({ sightings }: ServerEpoch): Promise<void> {
+    // Releases that were held back go first. After the opening, they would take their missing grants for stolen.
+    await new Promise((resolve) => setImmediate(resolve));
     const { client } = this.server.commands;
     await Promise.all(this.#records.map((record) => record.checkIn(client, sightings.get(record.key)?.id ?? '')));
   }
@@ -175,7 +173,8 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
     const stale = [...sightings.values()].filter((sighting) => sighting.stale);
     const [record = ''] = sightings.size === 1 ? sightings.keys() : [];
     this.#args = [record, record && id];
-    if (closedFor > 0 || stale.length > 0) this.#args.push(closedFor > 0 ? 'closed' : '');
+    const until = Math.max(0, ...Array.from(sightings.values(), (sighting) => sighting.until));
+    if (closedFor > 0 || stale.length > 0) this.#args.push(closedFor > 0 ? `${until}` : '');
     if (stale.length > 0) this.#args.push(`${Math.max(...stale.map((sighting) => Number(sighting.id)))}`);
     this.#opensBy = now() + closedFor;
     const closedEpoch = closedFor > 0 ? id : undefined;

@@ -54,7 +54,8 @@ export interface Circumstances {
 
 /**
  * The record of one master's epoch. A server is told from another by its run id. Where `INFO` is refused, a marker serves
- * instead: a script that does nothing. A flush leaves it in the script cache, but no restart keeps it and no replica has it.
+ * instead: a script that does nothing. A flush leaves it in the script cache, but from Redis 7 on no restart keeps it and no
+ * replica has it. Older versions copy that cache in a full sync.
  */
 export class EpochRecord {
   constructor(

@@ -5,7 +5,7 @@ export const EPOCH_CHANGED = 'epoch';
 
 /**
  * Keeps the record of an epoch, which is a hash. It is a script of its own, so that a process whose lock script has gone
- * missing can check the server before it loads that again. ARGV[5] names the channel that all processes listen on.
+ * missing can check the server before it loads that again. ARGV[5, 6] are the caller's `Names.audiencesIn`.
  *
  *     id      when it began, in microseconds, and above that of every epoch known before
  *     until   while it is closed, when it opens at the latest
@@ -27,17 +27,27 @@ local function save(record, state, ...)
   call('HSET', record, 'state', cjson.encode(state), ...)
 end
 
+-- A process of another namespace that uses the same locks never checks in here, so the epoch then lasts the whole grace.
 local function haveAllCheckedIn(state)
-  local allowed, counts = pcall(call, 'PUBSUB', 'NUMSUB', '${CHANNEL}' .. everyone)
-  local missing = allowed and tonumber(counts[2]) or 0
-  if missing == 0 then missing = publish(everyone, '') or 0 end
-  local checkedIn = {}
-  for process in pairs(state.checkedIn) do checkedIn[#checkedIn + 1] = process end
-  if #checkedIn < missing then return false end
-  for _, process in ipairs(checkedIn) do
-    if isSeenListening(process) then missing = missing - 1 end
+  local members = { [everyone] = {} }
+  for process, audience in pairs(state.checkedIn) do
+    table.insert(members[everyone], process)
+    if audience ~= everyone then
+      members[audience] = members[audience] or {}
+      table.insert(members[audience], process)
+    end
   end
-  return missing <= 0
+  for audience, checkedIn in pairs(members) do
+    local allowed, counts = pcall(call, 'PUBSUB', 'NUMSUB', '${CHANNEL}' .. audience)
+    local missing = allowed and tonumber(counts[2]) or 0
+    if missing == 0 then missing = publish(audience, '') or 0 end
+    if #checkedIn < missing then return false end
+    for _, process in ipairs(checkedIn) do
+      if isSeenListening(process) then missing = missing - 1 end
+    end
+    if missing > 0 then return false end
+  end
+  return true
 end
 
 -- Opens the epoch if it is time. Returns for how long it stays closed at most, and until when.
@@ -94,7 +104,7 @@ function steps.report(record, id, news)
   if not latest then return 1 end
   local state = cjson.decode(call('HGET', record, 'state'))
   if news == 'checkedIn' then
-    state.checkedIn[caller] = 1
+    state.checkedIn[caller] = ARGV[6] or everyone
   elseif news == 'broken' then
     state.earliest, state.strict = latest, 1
   elseif not state.strict then

@@ -120,7 +120,8 @@ function steps.renew(lock, id, ttl, keepFor, turn)
 end
 
 -- Removes the owner's grant, leaving the key taken for keepFor ms if given, or else its place, if the request is given.
--- Returns the sum of ${UNFINISHED} if it must be called again, and ${NO_GRANT} if the owner had no grant.
+-- Returns the sum of ${UNFINISHED} if it must be called again, and ${NO_GRANT} if the owner had no grant. While the
+-- epoch is closed that is no loss, since nobody else can have had the key.
 function steps.release(lock, id, keepFor, ttl, kind, limit)
   local owner, value, queue = id .. ':' .. caller, call('GET', lock), helper(lock, 'queue')
   local token = tokenOf(lock, value, owner)
@@ -141,7 +142,7 @@ function steps.release(lock, id, keepFor, ttl, kind, limit)
   elseif token then
     call('DEL', lock, helper(lock, 'tokens'))
   end
-  return (advance(lock) and ${UNFINISHED} or 0) + (token and 0 or ${NO_GRANT})
+  return (advance(lock) and ${UNFINISHED} or 0) + ((token or isClosed) and 0 or ${NO_GRANT})
 end
 
 -- The same, but no short cut takes it, which would leave the reserved tokens behind.

@@ -49,21 +49,21 @@ end
  * Refuses the batch unless the server is in the caller's epoch. There are no such arguments with a grace of 0.
  *
  *     ARGV[5, 6]   the record of the epoch, and the id that the caller knows
- *     ARGV[7]      'closed' if the caller knows the epoch as closed, or 'vetted' (see below)
+ *     ARGV[7]      if the caller knows the epoch as closed, when it opens at the latest; or 'vetted' (see below)
  *     ARGV[8]      locks with a lower token than this may have been brought back by a server with old data
  *
  * A shard may be unable to read the record. It then goes by a key that says that the hash slot is in use. If that is missing,
  * the server may have been flushed, so the caller checks the epoch and comes back as 'vetted'.
  */
 const EPOCH_CHECK = `
-local isClosedToCaller = ARGV[7] == 'closed'
-local isClosed = isClosedToCaller
+local isClosedToCaller = tonumber(ARGV[7] or '') ~= nil
+local isClosed = isClosedToCaller and micros() < 1000 * tonumber(ARGV[7])
 if ARGV[5] and not isSameEpoch then
   local id = ARGV[5] == '' and {} or attempt('HGET', ARGV[5], 'id')
   if type(id) ~= 'table' then
     if id ~= ARGV[6] then return ${OTHER_EPOCH} end
     isClosed = isClosed and call('HGET', ARGV[5], 'until')
-  elseif not isClosed then
+  elseif not isClosedToCaller then
     local used, onlyLooks = KEYS[1]:sub(1, -6) .. 'used', true
     for _, step in ipairs(batch) do onlyLooks = onlyLooks and (step[1] == 'inspect' or step[1] == 'ping') end
     if not onlyLooks and call('EXISTS', used) == 0 then

@@ -56,13 +56,13 @@ local function isOlder(lock, value, token)
   return true
 end
 
--- Puts a grant back while the epoch is closed, which it is until the time latest at most. Then it renews, and answers so.
-function steps.reclaim(lock, id, ttl, kind, limit, digits, latest, keepFor, turn)
+-- Puts a grant back while the epoch is closed. Then it renews, and answers so.
+function steps.reclaim(lock, id, ttl, kind, limit, digits, keepFor, turn)
   local owner, value, token = id .. ':' .. caller, call('GET', lock), tonumber(digits)
   call('ZREM', helper(lock, 'queue'), kind .. ' ' .. limit .. ' ' .. ttl .. ' ' .. owner)
   lastToken, granted = math.max(nextToken(), tonumber(match(turn or digits, '%d+$'))), true
   local isThere = tokenOf(lock, value, owner) == token or tokenOf(lock, value, id .. ':revoked:' .. caller) == token
-  if not isThere and isClosed and now() < latest then
+  if not isThere and isClosed then
     if value == 'nd1 ' .. kind then
       setGrant(lock, owner, ttl, kind, token)
     elseif not value or isOlder(lock, value, token) then

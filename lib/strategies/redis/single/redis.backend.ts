@@ -56,7 +56,7 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
   epochs = 0;
   /** The worker slot that this process wrote last. */
   #ownSlot: number | undefined;
-  /** Released tickets whose keys are meant to stay taken, and until when a server with old data may still show them as held. */
+  /** Released tickets whose keys are meant to stay taken, and until when. A server with old data may show them as held. */
   readonly #stayTaken = new Map<number, number>();
   /** By id. Not a Map, which would carry each short-lived ticket into the old generation. */
   readonly #tickets: Record<number, RedisTicket> = {};
@@ -114,12 +114,15 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
     { minReplicas, onNoWakeUps, grace, renewWorkerSlot }: BackendOptions,
   ) {
     const name = processName();
-    const everyone = names.everyoneIn(Number((template as Redis).options.db ?? 0));
+    const audiences = names.audiencesIn(Number((template as Redis).options.db ?? 0));
     this.grace = grace;
-    this.epochArgs = [name, ...names.around, everyone];
+    this.epochArgs = [name, ...names.around, ...audiences];
     this.renewWorkerSlot = renewWorkerSlot;
     const options: TopologyOptions = {
-      ...(grace.ms > 0 && { commonChannel: CHANNEL + everyone, gateFor: (server) => new EpochGate(this, server) }),
+      ...(grace.ms > 0 && {
+        commonChannels: audiences.map((audience) => CHANNEL + audience),
+        gateFor: (server) => new EpochGate(this, server),
+      }),
       onRearranged: (server, resharded) => gateOf(server)?.rearranged(resharded),
       script: LOCK_SCRIPT,
       args: [name, ...names.around],
@@ -218,11 +221,11 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
       .then((onward) => onward >= 0 && this.sweep(lock, onward), ignore);
   }
 
-  untrack({ id, request }: RedisTicket, staysTaken: boolean): void {
+  untrack({ id, request }: RedisTicket, takenFor: number): void {
     delete this.#tickets[id];
-    if (!staysTaken) return;
+    if (takenFor === 0) return;
     for (const [old, until] of this.#stayTaken) if (until > now() || !this.#stayTaken.delete(old)) break;
-    this.#stayTaken.set(id, now() + request.ttl);
+    this.#stayTaken.set(id, now() + Math.min(takenFor, request.ttl));
   }
 
   *ticketsOn(server: ServerConnection): Iterable<RedisTicket> {
@@ -231,10 +234,6 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
 
   closedFor(lock: string): number {
     return gateOf(this.topology.serverOf(lock))?.closedFor ?? 0;
-  }
-
-  lastMissedEpoch(lock: string): number {
-    return gateOf(this.topology.serverOf(lock))?.lastMissedEpoch ?? 0;
   }
 
   /** Names all the commands that are missing. It goes past the check of the epoch, which may have failed for want of one. */
@@ -275,13 +274,14 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
     // A Cluster repeats each message on every node.
     if (server !== this.topology.serverOf(lock)) return;
     if (id === '0') return this.rooms.open(lock).recheckWithin(Number(figure) + 1);
-    if (this.#stayTaken.has(Number(id))) return;
     // The request reached the server after its release, or a server with old data has brought the grant back. If this fails too, the grant expires.
     const giveBack = (): unknown =>
       this.runner
         .run<number>(lock, ['release', id], { priority: 'release', unconfirmed: true })
         .then((reply) => reply & UNFINISHED && giveBack(), ignore);
-    giveBack();
+    const takenFor = (this.#stayTaken.get(Number(id)) ?? 0) - now();
+    if (takenFor > 0) setTimeout(giveBack, takenFor).unref();
+    else giveBack();
   }
 
   /** The server may have lost or moved locks while a connection was down. If it is still down, the tickets hear so this way. */

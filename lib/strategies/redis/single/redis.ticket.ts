@@ -23,15 +23,13 @@ export interface TicketHost {
   readonly confirms: boolean;
   /** Counts the changes of epoch that this process has seen. */
   readonly epochs: number;
-  /** That count after the last change that it noticed too late to reclaim anything. */
-  lastMissedEpoch(lock: string): number;
   /** For how many more milliseconds the server of `lock` grants nothing, at most. */
   closedFor(lock: string): number;
   askLater(ticket: RedisTicket): void;
   /** Goes on clearing dead waiters from a long queue, behind the score `from`. */
   sweep(lock: string, from: number): void;
-  /** With `staysTaken`, the key is meant to outlast the ticket. */
-  untrack(ticket: RedisTicket, staysTaken: boolean): void;
+  /** The key is meant to outlast the ticket by `takenFor` ms. */
+  untrack(ticket: RedisTicket, takenFor: number): void;
 }
 
 type QueuedReply = [status: 'queued' | 'joined', nextRecheck: number, unheard: 0 | 1, sweepFrom: number];
@@ -60,9 +58,8 @@ export class RedisTicket extends TicketBase implements Waiter {
   #lease: { readonly secret: string; confirmed: boolean } | undefined;
   #releaseAnswered = false;
   #releaseSent = false;
-  /** The host's count of epochs when it was made, and when the server last confirmed its grant. */
+  /** The host's count of epochs when it was made. */
   readonly #madeIn: number;
-  #confirmedIn = 0;
   /** Until when the server has promised the grant. */
   #expiry = 0;
   /** The tokens that it has reserved, as the script stores them. */
@@ -102,15 +99,15 @@ export class RedisTicket extends TicketBase implements Waiter {
     else this.ask();
   }
 
-  /** Puts its grant back on a server that has lost its data, and takes reclaims `until` that time of its clock. */
-  reclaim(until: number): Promise<void> | undefined {
+  /** Puts its grant back on a server that has lost its data. */
+  reclaim(): Promise<void> | undefined {
     if (this.state !== 'granted' || this.#lease?.confirmed) return undefined;
     // A holder that is storing its result has stopped holding, but that step still needs the grant.
     const isInUse = (): boolean =>
       performance.now() < this.#expiry && (this.#isGivingUp || (this.observer.holds?.() ?? true));
     if (!isInUse()) return void (this.#isGivingUp || this.observer.lost());
     const { ttl, kind, limit } = this.request;
-    const step = ['reclaim', `${this.id}`, `${ttl}`, kind, `${limit}`, `${this.#token}`, until];
+    const step = ['reclaim', `${this.id}`, `${ttl}`, kind, `${limit}`, `${this.#token}`];
     return new Promise((resolve, failed) =>
       this.host.runner.send(this.lock, {
         priority: 'reclaim',
@@ -118,8 +115,8 @@ export class RedisTicket extends TicketBase implements Waiter {
         unconfirmed: true,
         encode: () => (this.state === 'granted' ? [...step, ...this.#renewalArguments()] : void resolve()),
         answered: (reply) => {
-          if (reply === this.#token) this.#confirmedIn = this.host.epochs;
-          else if (this.state === 'granted') this.#renewed(typeof reply === 'number' ? 0 : (reply as RenewReply), 0);
+          if (reply !== this.#token && this.state === 'granted')
+            this.#renewed(typeof reply === 'number' ? 0 : (reply as RenewReply), 0);
           resolve();
         },
         failed,
@@ -229,7 +226,7 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   #held(token: number, since: number): void {
-    this.#confirmedIn = this.host.epochs;
+    this.#token = token;
     this.#expiry = Math.max(this.#expiry, since + this.request.ttl);
     this.observer.held(token, since, this.request.ttl);
   }
@@ -243,7 +240,7 @@ export class RedisTicket extends TicketBase implements Waiter {
   #end(): void {
     this.state = 'released';
     this.#leaveRoom();
-    this.host.untrack(this, this.kept || this.#lease !== undefined);
+    this.host.untrack(this, this.#lease ? Infinity : this.kept ? this.keepFor : 0);
   }
 
   #sendAcquire(isRecheck: boolean, priority?: 'repeat'): void {
@@ -333,7 +330,6 @@ export class RedisTicket extends TicketBase implements Waiter {
 
   #granted(token: number, since: number): void {
     this.state = 'granted';
-    this.#token = token;
     this.#leaveRoom();
     this.#held(token, since);
   }
@@ -362,19 +358,13 @@ export class RedisTicket extends TicketBase implements Waiter {
       },
       answered: (reply, _, repeated) => {
         this.#releaseAnswered = true;
-        const isGone = (reply as number) & NO_GRANT && isFirst && !repeated && this.#expectsGrant();
+        const isGone = (reply as number) & NO_GRANT && isFirst && !repeated && this.#token > 0 && !this.#isGivingUp;
         const answer = isGone ? 'gone' : undefined;
         if ((reply as number) & UNFINISHED) this.#sendRelease(() => done(answer), failed);
         else done(answer);
       },
       failed: (error) => (this.isReleaseWorthRepeating() ? failed(error) : done()),
     });
-  }
-
-  /** A grant that went with the server's data is no loss if its release comes while nobody else can have had it. */
-  #expectsGrant(): boolean {
-    if (this.#token === 0 || this.#isGivingUp) return false;
-    return this.#confirmedIn === this.host.epochs || this.#confirmedIn < this.host.lastMissedEpoch(this.lock);
   }
 
   #releaseArguments(): (string | number)[] {

@@ -5,11 +5,13 @@ import { Cluster } from 'ioredis';
 import type { DistributedOptions, Lock, LockService } from 'nestjs-distributed';
 import { redis, type RedisStrategyOptions } from 'nestjs-distributed/redis';
 import { startApp } from '../../../support/app.js';
+import { owned } from '../../../support/ioredis.js';
 import { Proxy } from '../../../support/proxy.js';
 import { RedisCluster } from '../../../support/redis-cluster.js';
 import { RedisSentinels } from '../../../support/redis-sentinel.js';
 import { RedisServer } from '../../../support/redis-server.js';
 import { gate, sleep, until } from '../../../support/time.js';
+import { appAt } from '../connection/support.js';
 import { startShardedEndpoint, untilWaiting } from './support.js';
 
 const GRACE = 1200;
@@ -110,6 +112,61 @@ describe('after a flush', () => {
     expect([await late, await server.admin.exists(name)]).toEqual(['LOCK_LOST', 0]);
   });
 
+  test('a holder that hears of the grace, but whose release comes after it, is told', async () => {
+    const { holder, rival, proxy, record, untilClosed } = await pair(server);
+    // A third process is silent, so that the epoch lasts the whole grace.
+    const silent = owned(server.admin.duplicate());
+    await silent.subscribe(`nestjs-distributed:all:0:${record.replace('{fence}:epoch', 'lock:')}`);
+    const late = holder.withLock('key', async () => {
+      await server.admin.flushall();
+      await holder.inspect('key');
+      await untilClosed();
+      proxy.hold();
+      await server.admin.del(record.replace('{fence}:epoch', 'lock:key'));
+      await rival.withLock('key', () => {});
+      proxy.heal();
+    });
+    await expect(late).rejects.toMatchObject({ code: 'LOCK_LOST' });
+  });
+
+  test.each(['shared:', undefined])(
+    'a namespace that shares the locks of another (%s) waits for it',
+    async (prefix) => {
+      const [ours, theirs] = [fleet(), fleet()];
+      for (const { namespace } of [ours, theirs]) await server.admin.set(`${namespace}:{fence}:token`, 1);
+      const rival = await ours.locksAt({ url: server.url, grace: 1500, ...(prefix && { prefix }) });
+      const holder = await theirs.locksAt({
+        url: server.url,
+        grace: 1500,
+        prefix: prefix ?? `${ours.namespace}:lock:`,
+      });
+      const held = await holder.acquire('key');
+      await server.admin.flushall();
+      await expectKept([held], rival, ['key']);
+    },
+  );
+
+  test('a grant whose token a renewal has corrected is put back with that token', async () => {
+    const app = await appAt({ url: server.url }, { namespace: 'corrected' });
+    const tokens: number[] = [];
+    const request = { key: 'key', kind: 'exclusive', limit: 1, ttl: 60_000, queue: true } as const;
+    const ticket = app.backend.request(request, {
+      held: (token) => tokens.push(token),
+      busy() {},
+      lost() {},
+      failed() {},
+    });
+    const first = await until(() => tokens[0]);
+    // As when a hand-over has expired unread, and the request has been granted again.
+    const stored = await server.admin.get('corrected:lock:key');
+    await server.admin.set('corrected:lock:key', stored!.replace(`${first}`, `${first + 1}`), 'KEEPTTL');
+    ticket.renew();
+    await until(() => tokens.includes(first + 1));
+    await server.admin.flushall();
+    await app.acquire('free');
+    expect(await app.tokensOf('key')).toEqual([first + 1]);
+  });
+
   test('a hand-over message from before the loss grants nothing', async () => {
     const { holder: waiter, rival, name } = await pair(server, { grace: '1 min' });
     const held = await rival.acquire('key');
@@ -167,11 +224,12 @@ describe('after a restart', () => {
       const own = await RedisServer.start('--user', ...rule!.split(/\s+/));
       const login = rights === 'with INFO' ? {} : { username: 'locks', password: 'password' };
       const { proxy, holder, rival, untilClosed } = await pair(own, { grace: GRACE, ...login }, 'shop');
-      // The snapshot has the rival on every key, and has two locks that nobody will hold.
+      // The snapshot has the rival on every key, and has three locks that nobody will hold.
       const released = [
         ...(await holdEachKind(rival)),
         await holder.acquire('a'),
         await holder.acquire('b', { shared: true }),
+        await holder.acquire('c', { holdAtLeast: 500 }),
       ];
       const keptTaken = await holder.acquire('kept', { holdAtLeast: '1 min' });
       await own.admin.save();
@@ -183,7 +241,7 @@ describe('after a restart', () => {
       const kept = expectKept(held, rival);
       proxy.heal();
       await kept;
-      for (const key of ['a', 'b']) await rival.acquire(key, { wait: 0 });
+      for (const key of ['a', 'b', 'c']) await rival.acquire(key, { wait: 0 });
       await expect(rival.acquire('kept', { wait: 0 })).rejects.toMatchObject(BUSY);
     },
   );
