@@ -71,6 +71,8 @@ export class KeyLock implements TicketObserver, Alarm {
   #holdEnd = Infinity;
   #suspended = 0;
   #kept = false;
+  /** Its holder has stopped holding, but its last request, which may still wait in the scheduler, needs the grant. */
+  #finishing = false;
   #begunAt = 0;
   /** The async context of its caller. A timer or a socket has that of whichever call happened to create it. */
   #context: AsyncResource | undefined;
@@ -165,6 +167,7 @@ export class KeyLock implements TicketObserver, Alarm {
    */
   async releaseWith<T>(lastRequest: (expiry: number) => Promise<T>): Promise<T> {
     this.state = 'released';
+    this.#finishing = true;
     this.strategy.alarms.clear(this);
     this.#publish(channels.released);
     try {
@@ -234,7 +237,10 @@ export class KeyLock implements TicketObserver, Alarm {
   }
 
   holds(): boolean {
-    return this.isHeld(performance.now());
+    const now = performance.now();
+    if (!this.#finishing) return this.isHeld(now);
+    this.#countSuspension(now);
+    return now < this.#expiry;
   }
 
   refused(error: BackendUnavailableError): void {
