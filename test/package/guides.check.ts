@@ -1,5 +1,5 @@
 import { execSync } from 'node:child_process';
-import { mkdirSync, readdirSync, rmSync } from 'node:fs';
+import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs';
 import { join } from 'node:path';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import { RELEASE } from '../chaos/builds.js';
@@ -28,10 +28,15 @@ describe("today's guides", () => {
   guideCases(build);
 });
 
-// None of the changelog's steps applies to these applications.
+// None of the changelog's steps applies to these applications. Only the lease that one of them prints has gained a field.
 describe("the release's guides", () => {
   const root = `build/docs-${RELEASE}`;
   mkdirSync(root, { recursive: true });
   execSync(`git archive ${RELEASE} README.md docs | tar -x -C ${root}`);
+  const seats = `${root}/docs/guides/seats.md`;
+  writeFileSync(
+    seats,
+    readFileSync(seats, 'utf8').replace('"strategy":"default"}', '"strategy":"default","secret":"…"}'),
+  );
   guideCases(build, root);
 });
