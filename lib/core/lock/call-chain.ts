@@ -12,7 +12,7 @@ export interface Frame {
   /** On a request: a signal that aborts when its caller hangs up. */
   hangUp?(): AbortSignal;
   /** On a request: whether a hang-up may end the wait of such a call at this moment. */
-  mayCancel?(call: { readonly wait: number; readonly label?: string; readonly cancelOnHangUp?: boolean }): boolean;
+  mayCancel?(call: { readonly label?: string; readonly cancelOnHangUp?: boolean }): boolean;
   /** On a request: it has been granted a lock. */
   granted?(): void;
 }

@@ -2,7 +2,6 @@ import type { ServerResponse } from 'node:http';
 import { finished } from 'node:stream';
 import { currentFrame, live, nearest, type Frame } from '../../core/lock/call-chain.js';
 import { CallLock } from '../../core/lock/lock.js';
-import type { LockSettings } from '../../core/lock/lock.options.js';
 
 /** A request has a frame for each guard, and one for each time that it passes our interceptor. They share this. */
 export interface RequestState {
@@ -69,7 +68,7 @@ export class RouteFrame extends RequestFrame {
   }
 
   /** A hang-up must not leave work half done. Only before the route's own decorator do we know that nothing has run. */
-  mayCancel({ cancelOnHangUp, label }: Pick<LockSettings, 'cancelOnHangUp' | 'label'>): boolean {
+  mayCancel({ cancelOnHangUp, label }: { cancelOnHangUp?: boolean; label?: string }): boolean {
     return !this.request.hadLock && (cancelOnHangUp ?? (label !== undefined && label === this.ownLock));
   }
 }
