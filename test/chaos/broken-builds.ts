@@ -3,7 +3,8 @@ import { join } from 'node:path';
 import { copyOfPackage } from './builds.js';
 import type { Rule } from './checker/findings.js';
 import { run } from './runner.js';
-import { SET_UPS } from './set-ups/all.js';
+import { LOSS_SET_UPS, SET_UPS } from './set-ups/all.js';
+import type { SetUp } from './set-ups/set-up.js';
 
 /** The package with one safeguard taken out, and the rule that must then be found broken. */
 export interface BrokenBuild {
@@ -14,7 +15,7 @@ export interface BrokenBuild {
   readonly find: RegExp;
   readonly replace: string;
   /** Where it runs. By default on one Redis. */
-  readonly setUp?: string;
+  readonly setUp?: SetUp;
   /** The faults on workers that show it. It then gets no others, and is caught sooner. */
   readonly shownBy?: string[];
 }
@@ -57,7 +58,23 @@ export const BROKEN_BUILDS: BrokenBuild[] = [
     file: 'core/transaction/exactly-once.js',
     find: /await row\.store\(/g,
     replace: 'void (',
-    setUp: 'wallet',
+    setUp: SET_UPS.wallet,
+  },
+  {
+    without: 'putting locks back after a loss of data',
+    rule: 'exclusion',
+    file: 'core/server/recovery.js',
+    find: /this\.steps\.reclaim\(epoch\)/g,
+    replace: 'undefined',
+    setUp: LOSS_SET_UPS.redis,
+  },
+  {
+    without: 'a token for each call of a turn',
+    rule: 'tokens',
+    file: 'core/turns.js',
+    find: /this\.#token\+\+/g,
+    replace: 'this.#token',
+    shownBy: ['step the clock'],
   },
 ];
 
@@ -78,6 +95,12 @@ export function buildBroken({ without, file, find, replace }: BrokenBuild) {
 
 /** Runs a broken build until the checker catches it. */
 export async function expose(build: BrokenBuild, seed: string) {
-  const result = await run(SET_UPS[build.setUp ?? 'redis']!, { seed, faults: CHANCES, fixture: buildBroken(build), until: build.rule, only: build.shownBy });
+  const result = await run(build.setUp ?? SET_UPS.redis!, {
+    seed,
+    faults: CHANCES,
+    fixture: buildBroken(build),
+    until: build.rule,
+    only: build.shownBy,
+  });
   return { ...result, caught: result.violations.some(({ rule }) => rule === build.rule) };
 }

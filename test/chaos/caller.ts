@@ -151,19 +151,19 @@ export class Caller {
    * Works for a while, now and then for longer than a lease. Some holders ask `held`, some only listen to the signal,
    * and some rely on their call's outcome alone. The time is always read first, so a pause can only understate a belief.
    */
-  async #hold(open: OpenCall, { keys, options }: Order, lock: Lock, random: Random, length?: number) {
+  async #hold(open: OpenCall, { keys, options, isOver }: Order, lock: Lock, random: Random, length?: number) {
     const { moment, sleep, record, suspends } = this.here;
     const { call } = open;
     this.#enter(open, Object.fromEntries(keys.map((key) => [key, lock.fencingTokenOf(key)])), options);
     length ??= random.chance(0.025) ? random.between(0.4, 1.4) * LEASE : random.between(5, 90);
-    const style = random.pick(['asks', 'asks', 'asks', suspends ? 'asks' : 'listens', 'trusts']);
+    const style = random.pick(['asks', 'asks', 'asks', suspends ? 'asks' : 'listens', isOver ? 'asks' : 'trusts']);
     const signal = style === 'listens' ? lock.signal : undefined;
     if (style === 'trusts') await sleep(length);
     for (const end = moment() + length; style !== 'trusts';) {
       const at = moment();
       if (!signal) record(at, { type: 'read', call, held: lock.held, aborted: lock.signal.aborted });
-      if (at >= end) break;
-      await sleep(Math.max(5, Math.min(READING_INTERVAL, end - at)));
+      if (at >= end || isOver?.()) break;
+      await sleep(Math.max(5, Math.min(isOver ? 2 * READING_INTERVAL : READING_INTERVAL, end - at)));
       // A signal needs the event loop. Every timer that was due at `at` has run by now.
       if (signal) record(at, { type: 'read', call, aborted: signal.aborted });
     }

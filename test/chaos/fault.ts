@@ -9,6 +9,8 @@ export interface Fault<Target = unknown> {
   readonly name: string;
   readonly family: (typeof FAMILIES)[number];
   readonly waives?: Waiver[];
+  /** The server loses data, and only one master serves. It waives nothing for a holder that arrives within the grace. */
+  readonly withinGrace?: boolean;
   /** All of them, unless it says otherwise. */
   readonly excuses?: Excuse[];
   /** If it has any, only the calls in these lanes are excused. */

@@ -69,16 +69,20 @@ export type Happening =
   /** A transfer's transaction has committed, and its caller got this receipt. */
   | { type: 'paid'; id: number; receipt: string }
   | { type: 'log'; message: string }
-  /** The machine kept it from running for much of the time since `from`. The runner's stalls, and servers', affect all. */
-  | { type: 'stall'; from: number }
+  /**
+   * The machine kept it from running for much of the time since `from`, and just now for `atOnce` ms without a break.
+   * The runner's stalls, and servers', affect all.
+   */
+  | { type: 'stall'; from: number; atOnce: number }
   // Written by the runner. `recovery` is how long a worker may take to get over an outage.
-  | { type: 'begin'; lease: number; recovery: number; workers: string[]; lanes: string[] }
+  | { type: 'begin'; lease: number; recovery: number; grace?: number; workers: string[]; lanes: string[] }
   | {
       type: 'fault';
       fault: number;
       name: string;
       target: string;
       waives: Waiver[];
+      withinGrace?: boolean;
       excuses: readonly Excuse[];
       lanes?: string[];
     }
@@ -92,6 +96,8 @@ export type Happening =
 
 /** `by` is `runner`, or a worker's name and the count of its application's starts, such as `w2.5`. */
 export type Event = Happening & { at: number; by: string };
+
+export type Beginning = Extract<Happening, { type: 'begin' }>;
 
 export const workerOf = (application: string) => application.split('.')[0]!;
 

@@ -6,35 +6,45 @@ import { argumentsOrExit, RUN_OPTIONS, someOf, wholeNumber } from './arguments.j
 import { BROKEN_BUILDS, expose } from './broken-builds.js';
 import { buildRelease } from './builds.js';
 import { run, type Fleet, type Result } from './runner.js';
-import { SET_UPS } from './set-ups/all.js';
+import { LOSS_SET_UPS, SET_UPS } from './set-ups/all.js';
 import { markdown, table } from './table.js';
 
-const MODES = ['mixed', 'full', 'broken'] as const;
+const MODES = ['mixed', 'full', 'losses', 'broken'] as const;
 const USAGE =
   `npm run chaos -- [--seed <text>] [--faults <for each set-up>] [--only <${Object.keys(SET_UPS)}>] ` +
-  `[--at-once <set-ups>] [--${MODES.join(' | --')}]`;
+  `[--at-once <set-ups>] [--${MODES.join(' | --')}] [--released]`;
+
+/** For each set-up, or with `--losses` in all. Each run then takes under ten minutes on two cores. */
+const DEFAULT_FAULTS = { plain: 50, mixed: 50, full: 22, losses: 500, broken: 1 };
 
 const MIXED_SET_UPS = Object.keys(SET_UPS).filter((name) => !SET_UPS[name]!.withoutRelease);
 
 function readArguments() {
   const flag = { type: 'boolean', default: false } as const;
   const { values } = parseArgs({
-    // On two cores, more than three set-ups side by side would starve each other.
     options: {
       ...RUN_OPTIONS,
       only: { type: 'string' },
-      'at-once': { type: 'string', default: '3' },
+      'at-once': { type: 'string' },
       mixed: flag,
       full: flag,
+      losses: flag,
+      released: flag,
     },
   });
   const [mode, another] = MODES.filter((name) => values[name]);
   if (another) throw new Error(`Choose either --${mode} or --${another}.`);
+  if (values.released && mode !== 'losses') throw new Error('--released needs --losses.');
+  const setUps = mode === 'losses' ? LOSS_SET_UPS : SET_UPS;
+  const names = someOf(mode === 'mixed' ? MIXED_SET_UPS : Object.keys(setUps), values.only);
   return {
     seed: values.seed.trim(),
-    faults: wholeNumber('faults', values.faults ?? 200, 5000),
-    names: someOf(mode === 'mixed' ? MIXED_SET_UPS : Object.keys(SET_UPS), values.only),
-    atOnce: wholeNumber('at-once', values['at-once'], 20),
+    faults: wholeNumber('faults', values.faults ?? DEFAULT_FAULTS[mode ?? 'plain'], 5000),
+    setUps,
+    names,
+    // On two cores, more than three set-ups with their whole work would starve each other.
+    atOnce: wholeNumber('at-once', values['at-once'] ?? (mode === 'losses' ? names.length : 3), 20),
+    released: values.released,
     mode,
   };
 }
@@ -44,19 +54,24 @@ type Arguments = ReturnType<typeof readArguments>;
 const startedAt = moment();
 const seconds = () => `${Math.round((moment() - startedAt) / 1000)} s`;
 
-async function trySetUps({ seed, faults, names, atOnce, mode }: Arguments) {
-  const fleets: Fleet[] = mode === 'full' ? ['current', 'mixed'] : [mode === 'mixed' ? mode : 'current'];
+async function trySetUps({ seed, faults, setUps, names, atOnce, mode, released }: Arguments) {
+  let fleets: Fleet[] = mode === 'full' ? ['current', 'mixed'] : [mode === 'mixed' ? mode : 'current'];
+  if (released) fleets = ['released'];
+  const flagsOf = (fleet: Fleet) =>
+    `${mode === 'losses' ? ' --losses' : ''}${fleet === 'current' ? '' : ` --${fleet}`}`;
   const jobs = names.flatMap((name) =>
     fleets
-      .filter((fleet) => fleet === 'current' || MIXED_SET_UPS.includes(name))
-      .map((fleet) => ({ name, fleet, flags: fleet === 'mixed' ? `${name} --mixed` : name, done: 0 })),
+      .filter((fleet) => fleet !== 'mixed' || MIXED_SET_UPS.includes(name))
+      .map((fleet) => ({ name, fleet, flags: name + flagsOf(fleet), done: 0 })),
   );
   // Building it later would block the proxies of the set-ups that are running.
-  if (fleets.includes('mixed')) buildRelease();
+  if (fleets.some((fleet) => fleet !== 'current')) buildRelease();
+  let lossesLeft = faults;
+  const goesOn = mode === 'losses' ? () => lossesLeft-- > 0 : undefined;
   const results = new Map<unknown, Result>();
   const progress = () => {
     const running = jobs.filter((job) => job.done > 0 && !results.has(job));
-    const each = running.map(({ flags, done }) => `${flags} ${done}/${faults}`);
+    const each = running.map(({ flags, done }) => `${flags} ${done}${goesOn ? '' : `/${faults}`}`);
     console.error([`${seconds()}: ${results.size} of ${jobs.length} set-ups done`, ...each].join(', '));
   };
   const timer = setInterval(progress, 10_000).unref();
@@ -66,11 +81,13 @@ async function trySetUps({ seed, faults, names, atOnce, mode }: Arguments) {
     while (waiting.length > 0) {
       const job = waiting.pop()!;
       const onProgress = (done: number) => (job.done = done);
-      const result = await run(SET_UPS[job.name]!, { seed, faults, fleet: job.fleet, onProgress });
+      const result = await run(setUps[job.name]!, { seed, faults, fleet: job.fleet, goesOn, onProgress });
       results.set(job, result);
       if (!result.failure) continue;
       console.error(`\n${result.failure}\nThe whole history is in ${result.folder}. For the same faults again:`);
-      console.error(`npm run chaos -- --seed ${seed} --faults ${faults} --only ${job.flags}\n`);
+      console.error(
+        `npm run chaos -- --seed ${seed} --faults ${goesOn ? result.injected.length || 1 : faults} --only ${job.flags}\n`,
+      );
     }
   };
   await Promise.all(Array.from({ length: atOnce }, takeTurns));

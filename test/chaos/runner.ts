@@ -6,7 +6,7 @@ import { check } from './checker/check.js';
 import type { Rule } from './checker/findings.js';
 import type { Fault } from './fault.js';
 import { EXCUSES, readHistory, recorder } from './history.js';
-import { RECOVERY } from './lanes.js';
+import { RECOVERY, SIDE_LANES } from './lanes.js';
 import { Random } from './random.js';
 import { schedule, type Blow, type Repertoire } from './schedule.js';
 import type { Servers, SetUp } from './set-ups/set-up.js';
@@ -19,7 +19,7 @@ const WORKERS = ['w1', 'w2', 'w3'];
 /** How long anything may take before it counts as stuck. It is far beyond any lease, for a busy machine's sake. */
 const PATIENCE = 60_000;
 
-export type Fleet = 'current' | 'mixed';
+export type Fleet = 'current' | 'mixed' | 'released';
 
 export interface RunOptions {
   readonly seed: string;
@@ -32,6 +32,8 @@ export interface RunOptions {
   readonly until?: Rule;
   /** The names of some faults on workers. The run then has no other faults. */
   readonly only?: string[];
+  /** Asked before each round. Runs that share one number of faults end by it. */
+  goesOn?(): boolean;
   onProgress?(faults: number): void;
 }
 
@@ -39,7 +41,8 @@ export type Result = Awaited<ReturnType<typeof run>>;
 
 /** Puts one set-up through a schedule of faults, and checks its history. The servers stop at clean-up. */
 export async function run(setUp: SetUp, options: RunOptions) {
-  const { lanes, lease, title, companions = 0 } = setUp;
+  const { lanes, lease, grace, title, companions = 0, onlyLosses } = setUp;
+  const sideLanes = SIDE_LANES.filter((lane) => (lane === 'long' ? grace : !onlyLosses));
   const { fixture = 'chaos-worker', fleet = 'current' } = options;
   const released = fleet === 'current' ? undefined : copyOfPackage(buildRelease()).fixture('chaos-worker');
   const fixtures = { current: fixture, released };
@@ -50,13 +53,23 @@ export async function run(setUp: SetUp, options: RunOptions) {
   const servers = await setUp.start();
   const workers: Worker[] = [];
   for (const name of WORKERS) {
-    const worker = await Worker.create(name, servers, { fixtures, folder, seed, lanes, record, companions });
-    if (fleet === 'mixed' && workers.length > 0) worker.version = 'released';
+    const worker = await Worker.create(name, servers, {
+      fixtures,
+      folder,
+      seed,
+      lanes,
+      sideLanes,
+      grace,
+      record,
+      companions,
+    });
+    if (fleet === 'released' || (fleet === 'mixed' && workers.length > 0)) worker.version = 'released';
     workers.push(worker);
   }
-  const stalls = new StallWatch('runner', (from, to) => record(to, { type: 'stall', from }));
+  const stalls = new StallWatch('runner', (stall, now) => record(now, { type: 'stall', ...stall }));
   const everyWorker = (step: (worker: Worker) => Promise<unknown>) => Promise.all(workers.map(step));
   const injected: Fault[] = [];
+  let newcomers = 0;
 
   async function strike({ fault, worker, after, ms }: Blow) {
     const number = injected.push(fault);
@@ -69,6 +82,8 @@ export async function run(setUp: SetUp, options: RunOptions) {
       name,
       target: victim?.name ?? 'servers',
       waives,
+      // The release takes no part in a grace. A fleet of it alone is held to the promise, to show that it fails.
+      withinGrace: fleet !== 'mixed' && fault.withinGrace,
       excuses,
       lanes: only,
     });
@@ -78,6 +93,13 @@ export async function run(setUp: SetUp, options: RunOptions) {
 
   async function strikeInTurn(round: Blow[], target: number | undefined) {
     for (const blow of round) if (blow.worker === target) await strike(blow);
+  }
+
+  /** Starts one new instance after another, for as long as `faults` last. */
+  async function hostNewcomers(faults: Promise<unknown>) {
+    const round = { over: false };
+    void Promise.allSettled([faults]).then(() => (round.over = true));
+    while (!round.over) await patiently('a new instance', workers[newcomers++ % workers.length]!.hostNewcomer());
   }
 
   /** Only waits. Whether work did resume is for the checker to say. */
@@ -130,7 +152,7 @@ export async function run(setUp: SetUp, options: RunOptions) {
     return check(history).violations.some((violation) => violation.rule === rule);
   }
 
-  record(moment(), { type: 'begin', lease, recovery: RECOVERY, workers: WORKERS, lanes });
+  record(moment(), { type: 'begin', lease, recovery: RECOVERY, grace, workers: WORKERS, lanes });
   try {
     await patiently(
       'the workers to start',
@@ -138,13 +160,14 @@ export async function run(setUp: SetUp, options: RunOptions) {
     );
     await awaitWork();
     for (const round of schedule(seed, options.faults, workers.length, repertoire(setUp, servers, options))) {
-      await Promise.all([undefined, ...workers.keys()].map((target) => strikeInTurn(round, target)));
-      await awaitWork();
+      if (options.goesOn?.() === false) break;
+      const faults = Promise.all([undefined, ...workers.keys()].map((target) => strikeInTurn(round, target)));
+      await Promise.all([faults.then(awaitWork), onlyLosses && hostNewcomers(faults)]);
       options.onProgress?.(injected.length);
       if (options.until && (await isBroken(options.until))) break;
     }
     if (fleet === 'mixed') await upgradeAndRollBack();
-    else if (!options.until) await awaitTicks();
+    else if (!options.until && !onlyLosses) await awaitTicks();
     if (!options.until) await windDown();
   } catch (error) {
     record(moment(), { type: 'crash', message: `The run could not go on. ${(error as Error).stack}` });
@@ -160,11 +183,17 @@ export async function run(setUp: SetUp, options: RunOptions) {
   const firsts = verdict.violations.filter(({ rule }, index, all) => all.findIndex((it) => it.rule === rule) === index);
   const failure =
     firsts.map((each) => `${title}, seed ${options.seed}: ${timeline(each, history)}`).join('\n\n') || undefined;
-  return { title, injected, folder, failure, ...verdict };
+  return { title, injected, newcomers, folder, failure, ...verdict };
 }
 
-function repertoire({ hasSessions }: SetUp, servers: Servers, { fleet = 'current', only }: RunOptions): Repertoire {
-  if (only) return { workers: WORKER_FAULTS.filter(({ name }) => only.includes(name)), servers: [], everyday: [], everydayOnServers: [] };
+function repertoire(
+  { hasSessions, onlyLosses }: SetUp,
+  servers: Servers,
+  { fleet = 'current', only }: RunOptions,
+): Repertoire {
+  const none = { workers: [], servers: [], everyday: [], everydayOnServers: [] };
+  if (only) return { ...none, workers: WORKER_FAULTS.filter(({ name }) => only.includes(name)) };
+  if (onlyLosses) return { ...none, servers: servers.faults.filter(({ withinGrace }) => withinGrace) };
   const everyday = [...EVERYDAY_FAULTS, ...(hasSessions ? [] : IDLE_FAULTS)];
   // The release is known to fail under these.
   const everydayOnServers = (fleet === 'current' && servers.everyday) || [];

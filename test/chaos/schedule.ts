@@ -60,7 +60,12 @@ export function schedule(seed: string, count: number, workers: number, repertoir
 
   const fullStop = (): Blow[] => everyone.map((worker) => ({ fault: STOP_WITH_ALL, worker, after: 0, ms: 2 * LEASE }));
   const harsh = [() => harshRound(false), () => harshRound(true)];
-  const cycle = repertoire.servers.length > 0 ? [...harsh, everydayRound, ...harsh, fullStop, ...harsh] : [harsh[0]];
+  const onServersAlone = (): Blow[] => [
+    { fault: onServers.next().value, after: random.integer(0, 60), ms: random.integer(0.2 * LEASE, LEASE) },
+  ];
+  let cycle = [...harsh, everydayRound, ...harsh, fullStop, ...harsh];
+  if (repertoire.servers.length === 0) cycle = [harsh[0]!];
+  if (repertoire.workers.length === 0) cycle = [onServersAlone];
   const rounds: Blow[][] = [];
   for (let left = count; left > 0; left -= rounds.at(-1)!.length) {
     rounds.push(cycle[rounds.length % cycle.length]!().slice(0, left));

@@ -16,7 +16,7 @@ export class StallWatch {
 
   constructor(
     private readonly watched: 'worker' | 'runner',
-    private readonly report: (from: number, to: number) => void,
+    private readonly report: (stall: { from: number; atOnce: number }, now: number) => void,
   ) {}
 
   /** Runs `pause`, which is meant to stop the process, and reports nothing for it. */
@@ -38,6 +38,7 @@ export class StallWatch {
     const lost = now - from - Math.max(INTERVAL, this.watched === 'worker' ? (user + system) / 1000 : 0);
     if (lost < 10) return;
     this.#delays = [...this.#delays.filter((delay) => delay.from > now - 1000), { from, lost }];
-    if (this.#delays.reduce((sum, delay) => sum + delay.lost, 0) >= STARVED) this.report(this.#delays[0]!.from, now);
+    if (this.#delays.reduce((sum, delay) => sum + delay.lost, 0) >= STARVED)
+      this.report({ from: this.#delays[0]!.from, atOnce: lost }, now);
   }
 }

@@ -23,7 +23,10 @@ class Accounts {
   async move({ payer, payee, amount }: Transfer) {
     await this.locks.fence();
     const { tx } = this.host;
-    for (const [account, change] of [[payer, -amount], [payee, amount]] as const) {
+    for (const [account, change] of [
+      [payer, -amount],
+      [payee, amount],
+    ] as const) {
       const [{ balance }] = await tx.query('SELECT balance FROM accounts WHERE id = $1', [account]);
       await sleep(10);
       await tx.query('UPDATE accounts SET balance = $2 WHERE id = $1', [account, balance + change]);
@@ -56,7 +59,13 @@ export class Teller {
   async pay(...[id, receipt, rollsBack]: Parameters<Pay>) {
     const random = new Random(`${id}`);
     const [payer, payee] = random.shuffle(ACCOUNTS);
-    const given = await this.transfers.book({ id, payer: payer!, payee: payee!, amount: random.integer(1, 99), receipt });
+    const given = await this.transfers.book({
+      id,
+      payer: payer!,
+      payee: payee!,
+      amount: random.integer(1, 99),
+      receipt,
+    });
     if (rollsBack) throw new Error('The teller rolls back.');
     return given;
   }

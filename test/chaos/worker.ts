@@ -14,6 +14,8 @@ export interface WorkerSetup {
   readonly folder: string;
   readonly seed: string;
   readonly lanes: readonly string[];
+  readonly sideLanes: readonly string[];
+  readonly grace: number | undefined;
   readonly record: Recorder;
   readonly companions: number;
 }
@@ -40,7 +42,8 @@ export class Worker {
     for (const port of servers.ports) {
       const proxy = await Proxy.start(port);
       if (!servers.everyday)
-        proxy.onAnswer = (ms) => ms >= STARVED && setup.record(moment(), { type: 'stall', from: moment() - ms });
+        proxy.onAnswer = (ms) =>
+          ms >= STARVED && setup.record(moment(), { type: 'stall', from: moment() - ms, atOnce: ms });
       proxies.set(port, proxy);
     }
     return new Worker(name, proxies, servers, setup);
@@ -48,11 +51,13 @@ export class Worker {
 
   /** Starts a process, and resolves once its application works. */
   async boot() {
-    const { fixtures, record, folder, seed, lanes, companions } = this.setup;
+    const { fixtures, record, folder, seed, lanes, sideLanes, grace, companions } = this.setup;
     const child = (this.child = await Child.start(fixtures[this.version]!, {
       folder,
       seed,
       lanes,
+      sideLanes,
+      grace: this.version === 'released' ? undefined : grace,
       companions,
       released: this.version === 'released',
       mixed: fixtures.released !== undefined,
@@ -73,6 +78,11 @@ export class Worker {
 
   startApplication() {
     return this.child.call('start', `${this.name}.${++this.#starts}`);
+  }
+
+  /** Has its process start one more instance, which works for a moment and closes. */
+  hostNewcomer() {
+    return this.child.call('hostNewcomer', `${this.name}.${++this.#starts}`);
   }
 
   kill() {

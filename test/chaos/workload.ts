@@ -1,6 +1,6 @@
 import type { Lock, LockService, SnowflakeService, Strategy } from 'nestjs-distributed';
 import { Caller, CANCELLED, type Handler, type Surroundings } from './caller.js';
-import { BEAT, JOB, LANES, LEASE, type Lane, type Order, type SideLane } from './lanes.js';
+import { BEAT, JOB, LANES, LEASE, LONG_ORDERS, LONG_TTL, type Lane, type Order, type SideLane } from './lanes.js';
 import { Random } from './random.js';
 
 /** A new transfer is due so often, in milliseconds. */
@@ -110,6 +110,14 @@ export class Workload {
             ? this.caller.lease('seat', random)
             : this.#contend('seat', { keys: ['seat'], options: {} }, random),
         ),
+      turns: () => {
+        // The release competes for the key with plain calls.
+        if (offers.includes('turns') || this.app.released) this.#repeat('turns', 500, (random) => this.#rush(random));
+      },
+      long: () => {
+        for (const [index, order] of LONG_ORDERS.entries())
+          this.#repeat(`long ${index}`, 150, (random) => this.#holdLong(order(random), random));
+      },
     };
     for (const lane of sideLanes) sides[lane]();
   }
@@ -135,6 +143,13 @@ export class Workload {
       const patience = random.pick<Order['options']>([{ onBusy: 'skip' }, { wait: 0 }, { wait: 200 }]);
       await this.#withLock('free', { keys, options: { ...patience, ...this.#release(random) } }, 5);
     }
+  }
+
+  /** Tries once for each key of the lane `long`. */
+  tryLongKeys() {
+    const tryOnce = ({ keys, options }: Order) =>
+      this.#withLock('long', { keys, options: { ...options, ttl: LONG_TTL, onBusy: 'skip' } }, 5);
+    return Promise.all(LONG_ORDERS.map((order) => tryOnce(order(this.#random))));
   }
 
   /** Asks for the next tick a little before the other workers do, and then calls `meanwhile`. */
@@ -259,6 +274,19 @@ export class Workload {
     return this.#withLock('handOver', { keys: [`turn:${beat}`], options }, 20);
   }
 
+  /** Makes several calls for one key at once. Most are short enough to share a turn. */
+  #rush(random: Random) {
+    const usesTurns = !this.app.released && random.chance(0.85);
+    const order = { keys: ['hot'], options: usesTurns ? { callsPerTurn: random.pick([2, 4, 16]) } : {} };
+    const call = () => this.#contend('turns', order, random, random.chance(0.85) ? 1 : undefined);
+    return Promise.all(Array.from({ length: random.integer(2, 6) }, call));
+  }
+
+  #holdLong({ keys, options }: Order, random: Random) {
+    const order = { keys, options: { ...options, ttl: LONG_TTL, wait: LEASE / 2 }, isOver: () => this.#stopping };
+    return this.#withLock('long', order, random.between(LEASE / 2, LONG_TTL / 2));
+  }
+
   #withLock(lane: string, order: Order, length: number) {
     const take = (handler: Handler) => this.app.locks.withLock(order.keys, handler, order.options);
     return this.caller.lock(lane, order, this.#random, take, length);
@@ -269,7 +297,7 @@ export class Workload {
   }
 
   /** Takes the lock in one of the ways that there are. */
-  async #contend(lane: string, { keys, options: given }: Order, random: Random) {
+  async #contend(lane: string, { keys, options: given }: Order, random: Random, length?: number) {
     const { locks, decorated } = this.app;
     const way = random.between(0, 1);
     const options: Order['options'] = { ...given, ...this.#release(random) };
@@ -303,7 +331,7 @@ export class Workload {
         await lock.release();
       }
     };
-    const entered = await this.caller.lock(lane, { keys, options }, random, take);
+    const entered = await this.caller.lock(lane, { keys, options }, random, take, length);
     if (entered !== undefined && this.#progress.has(lane)) this.#progress.set(lane, entered);
   }
 

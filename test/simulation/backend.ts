@@ -1,6 +1,5 @@
 import type {
   Backend,
-  BackendUnavailableError,
   Leases,
   LockRequest,
   Operating,
@@ -9,45 +8,44 @@ import type {
   Ticket,
   TicketObserver,
   TickRecords,
+  Turns,
 } from 'nestjs-distributed';
-import type { Network } from './network.js';
-import { EPOCH, type SimulatedProcess, type Timer } from './process.js';
+import type { Epoch } from '../../lib/core/server/recovery.js';
+import { ModelConnection, type Recoverable, type Route } from './connection.js';
+import { EPOCH, type Timer } from './process.js';
 import type { ModelServer, Owner, Standing } from './server.js';
 
 /** The pause before a request that failed is sent again, and the longest between two polls of a waiter. */
 const RETRY = 100;
 const LONGEST_POLL = 1000;
-
-/** What one application needs to reach the model server. */
-export interface Route {
-  readonly process: SimulatedProcess;
-  readonly network: Network;
-  readonly server: ModelServer;
-  unavailable(): BackendUnavailableError;
-}
+/** A process learns of the opening by a check, so its callers are told to wait this much longer than the epoch is closed. */
+const OPENING_MARGIN = 500;
 
 /** The client of the model server. It uses the freedom that the contract leaves a strategy, as the seed decides. */
 export class ModelBackend implements Backend {
-  readonly #tickets = new Set<ModelTicket>();
-  readonly #unanswered = new Set<() => void>();
-  #closed = false;
+  readonly connection: ModelConnection;
+  #ownSlot: number | undefined;
 
   constructor(
     readonly route: Route,
     readonly maxUnanswered: number | undefined,
-  ) {}
+  ) {
+    this.connection = new ModelConnection(route);
+  }
 
   request(request: LockRequest, observer: TicketObserver): Ticket {
-    return new ModelTicket(this, request, observer, this.#tickets);
+    return new ModelTicket(this, request, observer);
   }
 
   inspect = (key: string) => this.call((server) => server.inspect(key));
   ping = () => this.call(() => {});
-  updateSlot = (slot: number, change: RecordChange) => this.#update(this.route.server.slots, slot, change, 'slotTime');
+  updateSlot = async (slot: number, change: RecordChange) => {
+    const isNew = slot >= 0 && slot !== this.#ownSlot;
+    if ((await this.#update(this.route.server.slots, slot, change, 'slotTime', isNew)) && isNew) this.#ownSlot = slot;
+  };
 
   readonly results: Results = {
-    request: (request, observer) =>
-      new ModelTicket(this, request, observer, this.#tickets, (result) => observer.found(result)),
+    request: (request, observer) => new ModelTicket(this, request, observer, (result) => observer.found(result)),
     read: (holder) => (holder as ModelTicket).read(),
     store: (holder, result, ms, release) => (holder as ModelTicket).store(result, ms, release),
     forget: (key) => this.call((server) => server.forgetResult(key)),
@@ -61,8 +59,12 @@ export class ModelBackend implements Backend {
   };
 
   readonly ticks: TickRecords = {
-    update: (key, change) => this.#update(this.route.server.ticks, key, change, 'time'),
+    update: async (key, change) => void (await this.#update(this.route.server.ticks, key, change, 'time')),
     list: () => this.call((server) => new Map(server.ticks)),
+  };
+
+  readonly turns: Turns = {
+    reserve: (holder, count) => this.call((server) => server.reserve(holder as ModelTicket, count)),
   };
 
   readonly operating: Operating = {
@@ -72,35 +74,43 @@ export class ModelBackend implements Backend {
   };
 
   async close() {
-    this.#closed = true;
-    for (const ticket of this.#tickets) ticket.silence();
-    for (const fail of this.#unanswered) fail();
+    for (const ticket of this.connection.tickets) (ticket as ModelTicket).silence();
+    this.connection.close();
   }
 
   call<T>(operation: (server: ModelServer) => T) {
-    const { process, network, server, unavailable } = this.route;
-    return new Promise<T>((resolve, reject) => {
-      const fail = () => (this.#unanswered.delete(fail), reject(unavailable()));
-      if (this.#closed) return fail();
-      this.#unanswered.add(fail);
-      const answered = (answer: T) => (this.#unanswered.delete(fail), resolve(answer));
-      network.send(process, () => operation(server), answered, fail);
-    });
+    return this.connection.call(operation);
   }
 
-  /** Reads a record, and writes the new one if the stored one is still the same. */
-  async #update<Key>(records: Map<Key, string>, key: Key, change: RecordChange, clock: 'time' | 'slotTime') {
+  /** Reads a record, and writes the new one if the stored one is still the same. It resolves to whether it wrote. */
+  async #update<Key>(
+    records: Map<Key, string>,
+    key: Key,
+    change: RecordChange,
+    clock: 'time' | 'slotTime',
+    onlyIfOpen = false,
+  ) {
     for (;;) {
       const [stored, now] = await this.call((server) => [records.get(key), server[clock]] as const);
       const record = change(stored, now);
-      if (record === undefined || (await this.call(() => records.get(key) === stored && records.set(key, record))))
-        return;
+      if (record === undefined) return false;
+      const outcome = await this.call(({ epochs }) => {
+        if (onlyIfOpen && !epochs.open) return 'closed';
+        return records.get(key) === stored && records.set(key, record) && 'written';
+      });
+      if (outcome === 'written') return true;
+      if (outcome === 'closed') await this.connection.recovery.opened();
     }
   }
 }
 
-class ModelTicket implements Ticket, Owner {
-  #granted = false;
+class ModelTicket implements Ticket, Owner, Recoverable {
+  #token = 0;
+  /** Until when the server has promised the grant. */
+  #expiry = 0;
+  /** Its holder has stopped holding, but storing its result still needs the grant. */
+  #storing = false;
+  #awaitsOpening = false;
   #silent = false;
   #toldBusy = false;
   #released = false;
@@ -113,28 +123,30 @@ class ModelTicket implements Ticket, Owner {
     private readonly backend: ModelBackend,
     readonly request: LockRequest,
     private readonly observer: TicketObserver,
-    private readonly open: Set<ModelTicket>,
     /** Only a request for the result or the lock has it. */
     private readonly found?: (result: string) => void,
   ) {
-    open.add(this);
+    backend.connection.tickets.add(this);
     this.renew();
+  }
+
+  get granted() {
+    return this.#token > 0;
   }
 
   /** Also makes the request, and keeps its place. */
   renew() {
-    const { process, network, server, unavailable } = this.backend.route;
+    const { process, server, unavailable } = this.backend.route;
     process.clearTimer(this.#timer);
     if (this.#silent) return;
-    const [sentAt, granted] = [process.monotonic(), this.#granted];
+    const [sentAt, granted] = [process.monotonic(), this.granted];
     const failed = () => {
       if (this.#silent) return;
-      if (!this.#granted) this.#askAfter(RETRY);
+      if (!this.granted) this.#askAfter(RETRY);
       this.#toldBusy = false;
       this.observer.failed(unavailable());
     };
-    network.send(
-      process,
+    this.backend.connection.send(
       () => (this.found && !granted ? server.askUnlessStored(this) : server.ask(this)),
       (standing) => this.#hear(standing, sentAt),
       failed,
@@ -143,13 +155,34 @@ class ModelTicket implements Ticket, Owner {
 
   /** Runs on the server. The client either takes its word for an old grant, or asks. */
   wake(standing: Standing) {
-    const { process, network } = this.backend.route;
+    const { process, network, server } = this.backend.route;
+    const { id } = server.epochs;
     network.wake(process, () => {
       if (standing === 'revoked') this.#hear(standing, 0);
-      else if (this.#granted) return;
+      else if (this.granted) return;
+      else if (!this.backend.connection.trustedEpochs.has(id)) this.renew();
       else if (this.#waitingAt !== undefined && process.random.chance(0.7)) this.#hear(standing, this.#waitingAt);
       else this.renew();
     });
+  }
+
+  reclaim() {
+    if (!this.granted) return undefined;
+    const { connection, route } = this.backend;
+    const inUse = this.#storing ? route.process.monotonic() < this.#expiry : this.observer.holds!();
+    if (!inUse) return void this.#hear('lost', 0);
+    const { id } = connection.recovery.epoch!;
+    // If the server has lost its data again, the next epoch has its own reclaim.
+    return connection
+      .callAhead((server) => server.epochs.id !== id || server.reclaim(this, this.#token))
+      .then((stands) => void (stands || this.#hear('lost', 0)));
+  }
+
+  resume({ closedFor }: Epoch) {
+    if (!this.#awaitsOpening) return;
+    if (closedFor > 0) return this.observer.recovering?.(closedFor + OPENING_MARGIN);
+    this.#awaitsOpening = false;
+    this.renew();
   }
 
   async keep(ms: number) {
@@ -162,6 +195,7 @@ class ModelTicket implements Ticket, Owner {
   }
 
   async store(result: string, ms: number, release: boolean) {
+    this.#storing ||= release;
     const outcome = await this.backend.call((server) => server.storeResult(this, result, ms, release));
     this.#released ||= release;
     return outcome;
@@ -174,7 +208,7 @@ class ModelTicket implements Ticket, Owner {
 
   silence() {
     this.#silent = true;
-    this.open.delete(this);
+    this.backend.connection.tickets.delete(this);
     this.backend.route.process.clearTimer(this.#timer);
   }
 
@@ -186,12 +220,16 @@ class ModelTicket implements Ticket, Owner {
       this.#released = true;
       this.found!(standing.result);
     } else if (typeof standing === 'object') {
-      this.#granted = true;
+      this.#token = standing.token;
+      this.#expiry = Math.max(this.#expiry, since + request.ttl);
       this.backend.route.process.clearTimer(this.#timer);
       observer.held(standing.token, since, request.ttl);
+    } else if (standing === 'closed') {
+      this.#awaitsOpening = true;
+      observer.recovering?.(this.backend.connection.recovery.epoch!.closedFor + OPENING_MARGIN);
     } else if (standing !== 'busy') {
       observer.lost(standing === 'revoked' ? standing : undefined);
-    } else if (!this.#granted) {
+    } else if (!this.granted) {
       this.#waitingAt = since;
       if (request.queue) this.#askAfter(Math.min(request.ttl / 3, LONGEST_POLL));
       if (this.#toldBusy) return;

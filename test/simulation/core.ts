@@ -11,9 +11,17 @@ import { SimulatedProcess, type Timer } from './process.js';
 export type Core = typeof import('../../lib/core.js') &
   typeof import('../../lib/core/leader.js') &
   typeof import('../../lib/core/lock/call-chain.js') &
+  typeof import('../../lib/core/server/recovery.js') &
   typeof import('../../lib/core/ticks/job.js') &
   typeof import('../../lib/core/ticks/schedule.js');
-const ENTRIES = ['core', 'core/leader', 'core/lock/call-chain', 'core/ticks/job', 'core/ticks/schedule'];
+const ENTRIES = [
+  'core',
+  'core/leader',
+  'core/lock/call-chain',
+  'core/server/recovery',
+  'core/ticks/job',
+  'core/ticks/schedule',
+];
 
 /** The modules that keep state of their own, and so are loaded anew for each process. */
 const STATEFUL = ['lib/core/server/suspension.ts', 'lib/core/lock/pacing.ts'];

@@ -2,9 +2,10 @@ import { setImmediate as nextTurn } from 'node:timers/promises';
 import { check } from '../chaos/checker/check.js';
 import type { Rule } from '../chaos/checker/findings.js';
 import { EXCUSES, type Event, type Happening } from '../chaos/history.js';
-import { LEASE } from '../chaos/lanes.js';
+import { LEASE, LONG_TTL } from '../chaos/lanes.js';
 import { Random } from '../chaos/random.js';
 import type { Core } from './core.js';
+import { GRACE } from './epochs.js';
 import { Machine } from './machine.js';
 import { MACHINES, type Plan } from './plan.js';
 import { ModelServer } from './server.js';
@@ -23,7 +24,10 @@ export async function play(core: Core, plan: Plan) {
   const server = new ModelServer(world);
   const history: Event[] = [];
   const record = (happening: Happening) => history.push({ at: world.now, by: 'runner', ...happening });
-  const machines = MACHINES.map((name) => new Machine(name, { core, world, server, history }, plan));
+  const stage = { core, world, server, history };
+  const machines = MACHINES.map((name) => new Machine(name, stage, plan));
+  const newcomer = new Machine('new', stage, { ...plan, lanes: [], sideLanes: [], leaders: false, connect: 'await' });
+  let visit: Promise<unknown> | undefined;
   const everyMachine = (step: (machine: Machine) => Promise<unknown>) => Promise.all(machines.map(step));
 
   function patiently(what: string, work: Promise<unknown>) {
@@ -38,13 +42,21 @@ export async function play(core: Core, plan: Plan) {
     return condition();
   }
 
+  function startNewcomer() {
+    visit ??= newcomer
+      .boot()
+      .then(() => world.sleep(LEASE / 3))
+      .then(() => newcomer.close())
+      .finally(() => (visit = undefined));
+  }
+
   async function strikeInTurn(target: string, start: number) {
     const machine = machines.find(({ name }) => name === target)!;
-    const aim = { world, server, machine, cutOff: machine ? [machine] : machines };
+    const aim = { world, server, machine, cutOff: machine ? [machine] : machines, startNewcomer };
     for (const { number, fault, at, ms } of plan.steps.filter((step) => step.target === target)) {
-      const { name, waives = [], excuses = EXCUSES } = fault;
+      const { name, waives = [], withinGrace, excuses = EXCUSES } = fault;
       await world.until(start + at);
-      record({ type: 'fault', fault: number, name, target: machine?.name ?? 'servers', waives, excuses });
+      record({ type: 'fault', fault: number, name, target: machine?.name ?? 'servers', waives, withinGrace, excuses });
       await patiently(`"${name}" to end`, fault.inject(ms, new Random(`${plan.seed}/${number}`), aim));
       record({ type: 'heal', fault: number });
       await world.sleep(50);
@@ -58,6 +70,7 @@ export async function play(core: Core, plan: Plan) {
     );
     const start = world.now;
     await Promise.all([...MACHINES, 'servers'].map((target) => strikeInTurn(target, start)));
+    if (visit) await patiently('the new instance to close', visit);
     await strikeInTurn('everyone', start);
 
     const calmAt = world.now;
@@ -75,7 +88,7 @@ export async function play(core: Core, plan: Plan) {
       'the last calls to settle',
       everyMachine((machine) => machine.finishWork()),
     );
-    if (!(await reaches(() => server.keys().length === 0, 20 * LEASE)))
+    if (!(await reaches(() => server.keys().length === 0, 3 * LONG_TTL)))
       record({ type: 'leftover', message: `The server still has ${server.keys()}.` });
     await patiently(
       'the applications to close',
@@ -84,7 +97,7 @@ export async function play(core: Core, plan: Plan) {
   }
 
   const crashed = (error: any) => record({ type: 'crash', message: `${error?.stack ?? error}` });
-  record({ type: 'begin', lease: LEASE, recovery: RECOVERY, workers: MACHINES, lanes: [...plan.lanes] });
+  record({ type: 'begin', lease: LEASE, recovery: RECOVERY, grace: GRACE, workers: MACHINES, lanes: [...plan.lanes] });
   process.on('unhandledRejection', crashed);
   await world.run(story).catch(crashed);
   await nextTurn(); // Node reports unhandled rejections between turns.

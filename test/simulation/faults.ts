@@ -12,6 +12,8 @@ export interface Target {
   readonly server: ModelServer;
   readonly machine: Machine;
   readonly cutOff: readonly Machine[];
+  /** Has one more instance start, issue ids for a moment, and close. */
+  startNewcomer(): void;
 }
 
 export type SimulatedFault = Fault<Target>;
@@ -49,6 +51,7 @@ const OUTAGES = (
 /** The server stays healthy and in reach, so none of these excuses a refusal. */
 export const EVERYDAY_FAULTS: SimulatedFault[] = [
   trouble('lose wake-ups', []),
+  trouble('delay wake-ups', []),
   trouble('add latency', []),
   pause('pause briefly', ['delays'], (ms) => Math.ceil(ms / 8)),
   pause('pause', ['losses', 'delays'], (ms) => ms),
@@ -131,10 +134,25 @@ export const SERVER_FAULTS: SimulatedFault[] = [
     excuses: [],
     inject: async (_, random, { server }) => (server.clockOffset = random.pick(CLOCK_OFFSETS)),
   },
-  {
-    name: 'lose all data',
-    family: 'server',
-    waives: ['exclusion', 'ids'],
-    inject: async (_, __, { server }) => server.loseData(),
+];
+
+const loss = (name: string, family: 'server' | 'failover', lose: SimulatedFault['inject']): SimulatedFault => ({
+  name,
+  family,
+  waives: ['exclusion', 'ids'],
+  withinGrace: true,
+  async inject(ms, random, target) {
+    await lose(ms, random, target);
+    if (random.chance(0.5)) target.startNewcomer();
   },
+});
+
+export const LOSSES_OF_DATA: SimulatedFault[] = [
+  loss('flush all data', 'server', async (_, __, { server }) => server.loseData('flush')),
+  loss('restart without data', 'server', async (_, __, { server }) => server.loseData('restart')),
+  loss('fail over to a replica that lags', 'failover', async (ms, _, { world, server }) => {
+    const promote = server.replicate();
+    await world.sleep(Math.ceil(ms / 8));
+    promote();
+  }),
 ];

@@ -135,10 +135,12 @@ export class Machine {
         'lease',
         'list',
         'ticks',
+        'turns',
       ],
-      async connect() {
-        const backend = new ModelBackend({ process, network, server, unavailable }, setting.maxUnanswered);
-        await backend.ping();
+      async connect({ renewWorkerSlot }) {
+        const route = { core, process, network, server, unavailable, renewWorkerSlot };
+        const backend = new ModelBackend(route, setting.maxUnanswered);
+        await backend.ping().catch((error) => backend.close().then(() => Promise.reject(error)));
         return backend;
       },
     };

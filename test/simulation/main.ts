@@ -58,15 +58,20 @@ async function simulate() {
   const add = (title: string, amount: number) => totals.set(title, (totals.get(title) ?? 0) + amount);
   const progress = setInterval(() => console.error(`${totals.get('**Faults**')}/${faults}`), 10_000).unref();
   for (const each of plans()) {
+    const outcome = await play(core, each);
     const { history, duration, locks, losses, leases, replays, unawaited, ticks, repeats, judged, ids, violations } =
-      await play(core, each);
+      outcome;
     digest.update(JSON.stringify(history));
     add('**Faults**', history.filter(({ type }) => type === 'fault').length);
-    for (const family of FAMILIES.filter((name) => name !== 'failover'))
+    for (const family of FAMILIES)
       add(`of kind ${family}`, each.steps.filter(({ fault }) => fault.family === family).length);
     add('Simulated seconds', duration / 1000);
     add('Locks taken', locks);
     add('Locks reported lost', losses);
+    add('Losses of data with a grace', outcome.dataLosses);
+    add('of them with no excuse to miss it', outcome.judgedLosses);
+    add('Locks kept through a loss of data', outcome.kept);
+    add('Calls on the key with turns', outcome.turns);
     add('Leases taken', leases);
     add('Results replayed', replays);
     add('Calls that nobody awaited', unawaited);

@@ -7,6 +7,7 @@ export type Mishap =
   | 'lose requests'
   | 'lose replies'
   | 'lose wake-ups'
+  | 'delay wake-ups'
   | 'hold requests back'
   | 'hold replies back'
   /** The client is told of a failure, and the request arrives after all, behind later ones. */
@@ -63,7 +64,8 @@ export class Network {
     const { now } = this.world;
     if (this.#befalls('lose wake-ups', now) || this.#befalls('lose replies', now)) return;
     if (this.#befalls('refuse connections', now)) return;
-    this.world.at(this.#arrival(this.#befalls('hold replies back', now)?.until ?? now), () => to.receive(task));
+    const delay = this.#befalls('delay wake-ups', now) ? this.random.integer(0, 200) : 0;
+    this.world.at(this.#arrival(this.#befalls('hold replies back', now)?.until ?? now + delay), () => to.receive(task));
   }
 
   #arrival(leaves: number) {

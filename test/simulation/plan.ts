@@ -1,6 +1,14 @@
 import { EVERY_KIND, LEASE, SIDE_LANES } from '../chaos/lanes.js';
 import { Random } from '../chaos/random.js';
-import { EVERYDAY_FAULTS, HARSH_FAULTS, SERVER_FAULTS, STOP_ALL, SUSPEND, type SimulatedFault } from './faults.js';
+import {
+  EVERYDAY_FAULTS,
+  HARSH_FAULTS,
+  LOSSES_OF_DATA,
+  SERVER_FAULTS,
+  STOP_ALL,
+  SUSPEND,
+  type SimulatedFault,
+} from './faults.js';
 import type { Setting } from './machine.js';
 
 export const MACHINES = ['w1', 'w2', 'w3'];
@@ -32,7 +40,9 @@ export function plan(seed: string, faults: number): Plan {
   const suspends = random.chance(0.25);
   const onMachines = [...some(EVERYDAY_FAULTS, 2, 5), ...(harsh ? some(HARSH_FAULTS, 1, 4) : [])];
   if (suspends) onMachines.push(SUSPEND);
-  const onServer = harsh ? some(SERVER_FAULTS, 0, 3) : [];
+  // A loss of data also comes without an outage, which would excuse a lost lock and a missed grace.
+  const losses = random.chance(0.3) ? some(LOSSES_OF_DATA, 1, 2) : [];
+  const onServer = [...(harsh ? some(SERVER_FAULTS, 0, 3) : []), ...losses];
   const longestRest = random.pick([200, 200, 600, 1500]);
   const longest = random.pick([0.4, 1.2, 1.9]) * LEASE;
 
@@ -53,12 +63,13 @@ export function plan(seed: string, faults: number): Plan {
     steps[faults - 1] = { number: faults, fault: STOP_ALL, target: 'everyone', at, ms: random.integer(10, 5 * LEASE) };
   }
   const lanes = some(EVERY_KIND, 0, 1);
+  const sideLanes = some(SIDE_LANES, 1 - lanes.length, 2 - lanes.length);
   return {
     seed,
     lanes,
-    sideLanes: some(SIDE_LANES, 1 - lanes.length, 2 - lanes.length),
+    sideLanes,
     leaders: random.chance(0.2),
-    offersShared: lanes.includes('shared') || random.chance(0.7),
+    offersShared: lanes.includes('shared') || sideLanes.includes('long') || random.chance(0.7),
     suspends,
     latency: random.pick([1, 3, 10]),
     maxUnanswered: random.pick([undefined, 2, 64]),

@@ -73,6 +73,10 @@ export class SimulatedProcess {
     this.#monotonicOffset = -world.now;
   }
 
+  get alive() {
+    return this.#alive;
+  }
+
   /** The true time at which it acts. A pause may begin here. */
   moment() {
     const pause = this.#pause;

@@ -1,9 +1,10 @@
 import type { ListedLock, LockRequest, LockState } from 'nestjs-distributed';
+import { ModelEpochs } from './epochs.js';
 import { EPOCH } from './process.js';
 import type { World } from './world.js';
 
 /** What the server says about a request. */
-export type Standing = { token: number } | 'busy' | 'lost' | 'revoked';
+export type Standing = { token: number } | 'busy' | 'lost' | 'revoked' | 'closed';
 
 /** A ticket as the server knows it. The object itself is its id. */
 export interface Owner {
@@ -40,15 +41,19 @@ const endOf = ({ expiresAt, keptUntil }: Entry) => Math.max(expiresAt, keptUntil
 export class ModelServer {
   /** How far the time that it tells for worker slots is ahead, in milliseconds. */
   clockOffset = 0;
+  readonly epochs: ModelEpochs;
   readonly slots = new Map<number, string>();
   readonly ticks = new Map<string, string>();
   readonly #queues = new Map<string, Queue>();
   readonly #results = new Map<string, { result: string; until: number }>();
   /** Those that have queued or been released. None of them can join again. */
   readonly #known = new WeakSet<Owner>();
+  readonly #released = new WeakSet<Owner>();
   #lastToken = 0;
 
-  constructor(private readonly world: World) {}
+  constructor(private readonly world: World) {
+    this.epochs = new ModelEpochs(world, () => this.keys());
+  }
 
   get time() {
     return EPOCH + this.world.now;
@@ -65,6 +70,7 @@ export class ModelServer {
     let entry = this.#entryOf(owner);
     if (!entry) {
       if (this.#known.has(owner)) return 'lost';
+      if (!this.epochs.open) return 'closed';
       entry = { owner, token: 0, expiresAt, keptUntil: 0 };
       const ahead = this.#entries(key);
       if (allow(ahead, entry)) entry.token = ++this.#lastToken;
@@ -87,8 +93,27 @@ export class ModelServer {
     return { result };
   }
 
+  /** Puts a grant back while the epoch is closed, and tells whether it stands. Of two that conflict, the higher token wins. */
+  reclaim(owner: Owner, token: number) {
+    if (this.#entryOf(owner)?.token === token) return true;
+    if (this.epochs.open || this.#released.has(owner)) return false;
+    const { key, kind, ttl } = owner.request;
+    const others = this.#entries(key).filter((entry) => entry.owner !== owner);
+    // Old data doesn't tell which holders of a limited lock have left since, so all of them stay.
+    const conflicts = (entry: Entry) => entry.token > 0 && (kind === 'exclusive' || entry.owner.request.kind !== kind);
+    if (others.some((entry) => conflicts(entry) && entry.token > token)) return false;
+    const grant = { owner, token, expiresAt: this.world.now + ttl, keptUntil: 0 };
+    this.#queues.set(key, { entries: [grant, ...others.filter((entry) => !conflicts(entry))], nextCheck: 0 });
+    return true;
+  }
+
+  reserve(owner: Owner, count: number) {
+    return this.#grantOf(owner) && (this.#lastToken += count) - count + 1;
+  }
+
   release(owner: Owner) {
     this.#known.add(owner);
+    this.#released.add(owner);
     const entry = this.#entryOf(owner);
     if (entry) entry.expiresAt = 0;
     this.#entries(owner.request.key);
@@ -161,9 +186,25 @@ export class ModelServer {
     return locks.sort((a, b) => b.waiting - a.waiting).slice(0, limit);
   }
 
-  /** Loses all but its last token, which real servers take from the clock. */
-  loseData() {
+  /** Loses all but its last token, which real servers take from the clock. After a flush it still knows who listens. */
+  loseData(how: 'flush' | 'restart') {
     for (const data of [this.#queues, this.#results, this.slots, this.ticks]) data.clear();
+    this.epochs.lose(how === 'flush');
+  }
+
+  /** Copies its data, as a replica that then falls behind. It returns what makes that copy the server's. */
+  replicate() {
+    const queues = [...this.#queues].map(
+      ([key, { entries }]) => [key, entries.map((entry) => ({ ...entry }))] as const,
+    );
+    const [results, slots, ticks] = [[...this.#results], [...this.slots], [...this.ticks]];
+    return () => {
+      this.loseData('restart');
+      for (const [key, entries] of queues) this.#queues.set(key, { entries, nextCheck: 0 });
+      for (const [key, result] of results) this.#results.set(key, result);
+      for (const [slot, record] of slots) this.slots.set(slot, record);
+      for (const [key, record] of ticks) this.ticks.set(key, record);
+    };
   }
 
   /** The keys that are held or waited for. */
@@ -187,7 +228,7 @@ export class ModelServer {
     if (!queue) return [];
     const entries = (queue.entries = queue.entries.filter((entry) => endOf(entry) > now));
     if (entries.length === 0) this.#queues.delete(key);
-    for (let place = 0; place < entries.length; place++) {
+    for (let place = 0; place < entries.length && this.epochs.open; place++) {
       const entry = entries[place]!;
       if (entry.token) continue;
       const ahead = entries.slice(0, place);

@@ -1,4 +1,4 @@
-import type { Event, Excuse, Question } from '../history.js';
+import type { Beginning, Event, Excuse, Question } from '../history.js';
 import { Excuses } from './excuses.js';
 
 /** How long a release may be on its way after its call has settled, in milliseconds. */
@@ -35,8 +35,9 @@ export class Calls {
   readonly #lastHeard = new Map<string, number>();
   readonly #operations = { revoke: [] as Call[], forget: [] as Call[] };
 
-  constructor(history: Event[], lease: number, recovery: number) {
-    this.excuses = new Excuses(history, recovery);
+  constructor(history: Event[], beginning: Beginning) {
+    const { lease } = beginning;
+    this.excuses = new Excuses(history, beginning);
     for (const event of history) {
       this.#lastHeard.set(event.by, event.at);
       if (event.type === 'ask') this.#add(event);

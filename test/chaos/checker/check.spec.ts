@@ -43,7 +43,7 @@ type Part = Event | Event[];
 
 const historyOf = (...parts: Part[]) =>
   [
-    event(0, 'runner', { type: 'begin', lease: LEASE, recovery: 200, workers: ['a', 'b'], lanes: ['lane'] }),
+    event(0, 'runner', { type: 'begin', lease: LEASE, recovery: 200, grace: 40, workers: ['a', 'b'], lanes: ['lane'] }),
     ...parts.flat(),
   ].sort((a, b) => a.at - b.at);
 
@@ -199,7 +199,7 @@ const trouble = (target: string, from: number, to: number, excuses: readonly Exc
   event(from, 'runner', { type: 'fault', fault: from, name: 'trouble', target, waives: [], excuses, lanes }),
   event(to, 'runner', { type: 'heal', fault: from }),
 ];
-const stall = (by: string, from: number, to: number) => event(to, by, { type: 'stall', from });
+const stall = (by: string, from: number, to: number) => event(to, by, { type: 'stall', from, atOnce: to - from });
 
 describe('free keys', () => {
   const flagged = ['free keys'];
@@ -302,6 +302,44 @@ describe('bystanders', () => {
   });
 });
 
+describe('the grace', () => {
+  const loss = fault(20, 30, 'exclusion', 'ids').map((each) => ({ ...each, withinGrace: true }));
+  const overlap = [loss, hold('a', 10, 90), hold('b', 80, 95)].flat();
+  const owner = [reserve('a', 10), ids('a', 15, 0, 20)];
+  const newcomer = [reserve('b', 80), ids('b', 85, 19, 20)];
+  const livesOn = event(500, 'a', { type: 'log', message: '' });
+  const loses = (question: Partial<Question>) => [ask('a', 9, question), enter('a', 10), settle('a', 90, 'LOCK_LOST')];
+
+  cases({
+    'a loss of data excuses no overlap': [['exclusion'], overlap],
+    'unless the holder was cut off': [['(exclusion)'], overlap, trouble('a', 25, 35)],
+    'or the server was': [['(exclusion)'], overlap, trouble('servers', 35, 45)],
+    'or the holder was starved for half of the grace': [
+      ['(exclusion)'],
+      overlap,
+      stall('a', 30, 42),
+      stall('a', 50, 62),
+    ],
+    'a shorter delay is no excuse, however often it is reported': [
+      ['exclusion'],
+      overlap,
+      stall('a', 30, 42),
+      stall('runner', 31, 43),
+    ],
+    'nor is trouble after the grace': [['exclusion'], overlap, trouble('a', 71, 200)],
+    "nor the rival's": [['exclusion'], overlap, trouble('b', 25, 35)],
+    'nor an overload': [['exclusion'], overlap, trouble('a', 5, 90, ['refusals', 'delays'])],
+    'nobody puts a lease back': [['(exclusion)'], loss, enter('a', 10, { keep: 90 }), hold('b', 80, 95)],
+    'it excuses no repeated id': [['ids'], loss, owner, newcomer, livesOn],
+    'unless the owner had died': [['(ids)'], loss, owner, newcomer],
+    'or was cut off': [['(ids)'], loss, owner, newcomer, livesOn, trouble('a', 25, 35)],
+    'a lock whose ttl allows it is kept': [['bystanders'], loss, loses({ ttl: 1000 })],
+    'also through a short stall': [['bystanders'], loss, loses({ ttl: 1000 }), stall('a', 30, 40)],
+    'one with a short ttl may be lost': [[], loss, loses({ ttl: 300 })],
+    'and so may one whose holder missed the grace': [[], loss, loses({ ttl: 1000 }), stall('a', 30, 60)],
+  });
+});
+
 describe('revocations and leases', () => {
   const revoke = refused('c', 20, 30, 'ok', { lane: 'revoke' });
   const notRevoked = [ask('a', 9), ...hold('a', 10, 40), ...refused('c', 20, 30, 'NOT_REVOKED', { lane: 'revoke' })];
@@ -388,14 +426,23 @@ describe('jobs', () => {
     'unless its runner died': [[], run('a', 10, 1), run('b', 20, 1)],
     'or lost its lock': [[], run('a', 10, 1), event(400, 'a', { type: 'lost', call: 1 }), run('b', 20, 1)],
     'one that threw is': [[], run('a', 10, 1, 'cancelled'), livesOn, run('b', 20, 1)],
-    'a record that the server lost is counted apart': [['(jobs)'], run('a', 10, 1), fault(16, 18, 'exclusion'), run('b', 20, 3)],
+    'a record that the server lost is counted apart': [
+      ['(jobs)'],
+      run('a', 10, 1),
+      fault(16, 18, 'exclusion'),
+      run('b', 20, 3),
+    ],
   });
 });
 
 describe('money', () => {
   const transfer = { id: 7, payer: 1, payee: 2, amount: 10, receipt: 'first' };
   const books = (balances: number[], ...transfers: (typeof transfer)[]) =>
-    event(90, 'runner', { type: 'books', accounts: balances.map((balance, at) => ({ id: at + 1, balance })), transfers });
+    event(90, 'runner', {
+      type: 'books',
+      accounts: balances.map((balance, at) => ({ id: at + 1, balance })),
+      transfers,
+    });
   const paid = event(10, 'a', { type: 'paid', id: 7, receipt: 'first' });
 
   cases({

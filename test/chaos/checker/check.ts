@@ -2,7 +2,7 @@ import type { Event } from '../history.js';
 import { Calls } from './calls.js';
 import { checkExclusion } from './exclusion.js';
 import type { Violation } from './findings.js';
-import { holdsOf, Waivers } from './holds.js';
+import { holdsOf } from './holds.js';
 import { checkIds } from './ids.js';
 import { checkJobs } from './jobs.js';
 import { checkLosses } from './losses.js';
@@ -13,6 +13,7 @@ import { checkResults } from './results.js';
 import { applyRevocations, checkRevocations } from './revocations.js';
 import { checkTokens } from './tokens.js';
 import { checkUnawaited } from './unawaited.js';
+import { Waivers } from './waivers.js';
 
 /** The ways in which a call may end. */
 const OUTCOMES = new Set(
@@ -23,11 +24,12 @@ const OUTCOMES = new Set(
 
 /** Judges a history that is in order of time. One that is still growing shows no violation that the whole wouldn't. */
 export function check(history: Event[]) {
-  const { lease, recovery, workers, lanes } = history.find((event) => event.type === 'begin')!;
-  const calls = new Calls(history, lease, recovery);
+  const beginning = history.find((event) => event.type === 'begin')!;
+  const { workers, lanes } = beginning;
+  const calls = new Calls(history, beginning);
   const holds = holdsOf(history);
   applyRevocations(holds, calls);
-  const waivers = new Waivers(history, lease);
+  const waivers = new Waivers(history, beginning);
   const progress = checkProgress(history, workers, lanes);
   const findings = [
     ...checkExclusion(holds, waivers),
@@ -37,14 +39,15 @@ export function check(history: Event[]) {
     ...checkJobs(history, calls, waivers),
     ...checkMoney(history),
     ...checkUnawaited(calls),
-    ...checkRefusals(calls),
+    ...checkRefusals(calls, waivers),
     ...checkTokens(holds, waivers),
-    ...checkIds(history, waivers),
+    ...checkIds(history, calls, waivers),
     ...progress.violations,
     ...checkEndings(history),
   ].sort((a, b) => a.at - b.at);
 
   const runs = calls.all.filter(({ question }) => question.due !== undefined);
+  const dataLosses = waivers.of('exclusion').filter(({ withinGrace }) => withinGrace);
   let ids = 0;
   for (const event of history) if (event.type === 'ids') for (const [, count] of event.runs) ids += count;
   return {
@@ -52,6 +55,14 @@ export function check(history: Event[]) {
     waived: findings.filter(({ waived }) => waived),
     locks: holds.length,
     losses: holds.filter(({ outcome }) => outcome === 'LOCK_LOST').length,
+    dataLosses: dataLosses.length,
+    /** Those after which no worker had an excuse to miss the grace. */
+    judgedLosses: dataLosses.filter((loss) => workers.every((worker) => waivers.arrivesInTime(worker, loss))).length,
+    /** How many times a holder kept its lock through a loss of data. */
+    kept: dataLosses.flatMap(({ from, to }) =>
+      holds.filter((it) => it.outcome === 'ok' && it.at < from && it.believedUntil > to),
+    ).length,
+    turns: calls.all.filter(({ lane, entered }) => lane === 'turns' && entered !== undefined).length,
     ids,
     /** Calls for which no fault would have excused a refusal. */
     judged: calls.all.filter((call) => !calls.isExcused(call, 'refusals')).length,

@@ -1,5 +1,6 @@
 import type { Violation } from './findings.js';
-import { byKey, type Hold, type Waivers } from './holds.js';
+import { byKey, type Hold } from './holds.js';
+import type { Waivers } from './waivers.js';
 
 const endOf = ({ believedUntil, keptUntil }: Hold) => Math.max(believedUntil, keptUntil);
 

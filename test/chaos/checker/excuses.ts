@@ -1,32 +1,48 @@
-import { EXCUSES, workerOf, type Event, type Excuse } from '../history.js';
+import { EXCUSES, workerOf, type Beginning, type Event, type Excuse, type Question } from '../history.js';
 import type { Spell } from './holds.js';
 
 /** How long a worker may take to catch up after a pause, in milliseconds. */
 const CATCHING_UP = 300;
 
-/** An application, and the lane of its calls. */
-type Caller = { by: string; lane: string };
+/** A holder whose renewals are answered always has this share of its ttl ahead. */
+const LEAST_LEFT = 0.6;
+
+/** An application, and what it asked for. */
+type Caller = { by: string; lane: string; question: Question };
+
+interface Excusing extends Spell {
+  readonly target: string;
+  readonly excuses: readonly Excuse[];
+  readonly lanes?: string[];
+  /** A lock with at least this ttl must outlast it. */
+  readonly sparesTtl?: number;
+}
 
 /** When each worker had which excuse: through a fault on it or on the servers, or because the machine was starved. */
 export class Excuses {
-  readonly #all: (Spell & { target: string; excuses: readonly Excuse[]; lanes?: string[] })[] = [];
+  readonly #all: Excusing[] = [];
+  readonly #lease: number;
   readonly #merged = new Map<string, Spell[]>();
 
-  constructor(history: Event[], recovery: number) {
+  constructor(history: Event[], { lease, recovery, grace }: Beginning) {
+    this.#lease = lease;
+    const ttlFor = (ms: number) => (ms + recovery) / LEAST_LEFT;
     const ends = new Map(history.flatMap((event) => (event.type === 'heal' ? [[event.fault, event.at]] : [])));
     const backAtWork = history.filter(({ type }) => type === 'judged').map(({ at }) => at);
     for (const event of history) {
       if (event.type === 'stall') {
         const { from, at, by } = event;
         const target = by === 'runner' ? 'servers' : workerOf(by);
-        this.#all.push({ from, to: at + Math.min(at - from, recovery), target, excuses: EXCUSES });
+        const sparesTtl = grace ? ttlFor(at - from) : undefined;
+        this.#all.push({ from, to: at + Math.min(at - from, recovery), target, excuses: EXCUSES, sparesTtl });
       } else if (event.type === 'fault') {
         const { at: from, target, excuses, lanes } = event;
         const healed = ends.get(event.fault) ?? Infinity;
         const to = excuses.includes('refusals')
           ? Math.max(healed + recovery, backAtWork.find((at) => at >= healed) ?? 0)
           : healed + CATCHING_UP;
-        this.#all.push({ from, to, target, excuses, lanes });
+        const sparesTtl = event.withinGrace ? ttlFor(healed - from) : undefined;
+        this.#all.push({ from, to, target, excuses, lanes, sparesTtl });
       }
     }
     this.#all.sort((a, b) => a.from - b.from);
@@ -41,11 +57,14 @@ export class Excuses {
   /** In order, and apart from each other. */
   of(caller: Caller, excuse: Excuse): readonly Spell[] {
     const worker = workerOf(caller.by);
-    const name = `${worker} ${caller.lane} ${excuse}`;
+    // No process puts a lease back.
+    const ttl = caller.lane === 'lease' ? 0 : (caller.question.ttl ?? this.#lease);
+    const name = `${worker} ${caller.lane} ${ttl} ${excuse}`;
     let spells = this.#merged.get(name);
     if (spells) return spells;
     this.#merged.set(name, (spells = []));
-    for (const { from, to, target, excuses, lanes = [caller.lane] } of this.#all) {
+    for (const { from, to, target, excuses, lanes = [caller.lane], sparesTtl = Infinity } of this.#all) {
+      if (excuse === 'losses' && ttl >= sparesTtl) continue;
       if (!excuses.includes(excuse) || !lanes.includes(caller.lane) || (target !== 'servers' && target !== worker))
         continue;
       const before = from <= (spells.at(-1)?.to ?? -Infinity) ? spells.pop()! : { from, to };

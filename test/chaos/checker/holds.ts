@@ -1,10 +1,11 @@
-import type { Entry, Event, Waiver } from '../history.js';
+import type { Entry, Event } from '../history.js';
 
 type Reading = Extract<Event, { type: 'read' }>;
 
 /** A call whose handler began. */
 export interface Hold extends Entry {
   readonly name: string;
+  readonly by: string;
   readonly at: number;
   readonly readings: Reading[];
   /** If it asked for one of its own. */
@@ -61,37 +62,4 @@ export function byKey(holds: Hold[]) {
     for (const key of Object.keys(hold.tokens)) (keys.get(key) ?? keys.set(key, []).get(key)!).push(hold);
   }
   return keys;
-}
-
-/** The faults of a history that weaken a promise. */
-export class Waivers {
-  readonly #spells: Record<Waiver, Spell[]> = { exclusion: [], confirmed: [], tokens: [], ids: [] };
-
-  constructor(
-    history: Event[],
-    readonly lease: number,
-  ) {
-    const ends = new Map(history.flatMap((event) => (event.type === 'heal' ? [[event.fault, event.at]] : [])));
-    for (const event of history) {
-      if (event.type !== 'fault') continue;
-      const spell = { from: event.at, to: ends.get(event.fault) ?? Infinity };
-      for (const waiver of event.waives) this.#spells[waiver].push(spell);
-    }
-  }
-
-  of(waiver: Waiver): readonly Spell[] {
-    return this.#spells[waiver];
-  }
-
-  /** Whether a server may have lost what it stored at some time between these two. */
-  mayHaveLostData(since: number, until: number) {
-    return this.of('exclusion').some(({ from, to }) => from <= until && to >= since);
-  }
-
-  /** Whether a server may have forgotten this grant, and its holder may still be unaware: for its lease, and no longer. */
-  mayBeForgotten(hold: Hold, at: number) {
-    return this.of(hold.confirmed ? 'confirmed' : 'exclusion').some(
-      ({ from, to }) => hold.asked <= to && at >= from && at < to + Math.max(this.lease, hold.ttl ?? 0),
-    );
-  }
 }

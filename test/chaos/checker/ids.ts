@@ -1,12 +1,13 @@
 import type { Event } from '../history.js';
+import type { Calls } from './calls.js';
 import type { Violation } from './findings.js';
-import type { Waivers } from './holds.js';
+import type { Waivers, Weakening } from './waivers.js';
 
 type Write = Extract<Event, { type: 'reserve' }>;
 type Run = { first: bigint; last: bigint; by: string; at: number; slot: number };
 
 /** Each application's ids increase, and no id is issued twice. */
-export function* checkIds(history: Event[], waivers: Waivers): Iterable<Violation> {
+export function* checkIds(history: Event[], calls: Calls, waivers: Waivers): Iterable<Violation> {
   const runs: Run[] = [];
   const latest = new Map<string, bigint>();
   for (const event of history) {
@@ -21,7 +22,7 @@ export function* checkIds(history: Event[], waivers: Waivers): Iterable<Violatio
     }
   }
 
-  const writes = history.filter((event): event is Write => event.type === 'reserve');
+  const writes = history.filter((event): event is Write => event.type === 'reserve' && event.slot >= 0);
   let open: Run[] = [];
   for (const run of runs.sort((a, b) => Number(a.first - b.first))) {
     open = open.filter(({ last }) => last >= run.first);
@@ -29,7 +30,7 @@ export function* checkIds(history: Event[], waivers: Waivers): Iterable<Violatio
       yield {
         rule: 'ids',
         at: Math.max(run.at, other.at),
-        waived: markWasLost(run, other, writes, waivers) || markWasLost(other, run, writes, waivers),
+        waived: markWasLost(run, other, writes, calls, waivers) || markWasLost(other, run, writes, calls, waivers),
         message: `${other.by} and ${run.by} both issued the id ${run.first}, as worker ${run.slot}.`,
       };
     }
@@ -38,14 +39,20 @@ export function* checkIds(history: Event[], waivers: Waivers): Iterable<Violatio
 }
 
 /** Whether the newcomer took the slot after a server had lost the owner's mark, and before the owner wrote it back. */
-function markWasLost(owner: Run, newcomer: Run, writes: Write[], waivers: Waivers) {
+function markWasLost(owner: Run, newcomer: Run, writes: Write[], calls: Calls, waivers: Waivers) {
   if (waivers.of('ids').length === 0) return false;
   const owners = writes.filter(({ by, slot }) => by === owner.by && slot === owner.slot);
   const newcomers = writes.filter(({ by, at }) => by === newcomer.by && at <= newcomer.at);
   const arrival = newcomers.findLast(({ slot }, index) => slot === owner.slot && newcomers[index - 1]?.slot !== slot);
   if (!arrival) return false;
+  // Only an application that still runs, and still has that slot, writes it back within the grace.
+  const keepsSlot = (fault: Weakening) =>
+    waivers.arrivesInTime(owner.by, fault) &&
+    calls.lastHeardOf(owner.by) > Math.max(fault.to, arrival.asked) &&
+    writes.findLast(({ by, asked }) => by === owner.by && asked <= fault.to)?.slot === owner.slot;
   return waivers
     .of('ids')
+    .filter((fault) => !keepsSlot(fault))
     .some(
       ({ from, to }) =>
         arrival.at >= from &&

@@ -2,7 +2,7 @@ import type { Event } from '../history.js';
 import { BEAT } from '../lanes.js';
 import type { Call, Calls } from './calls.js';
 import type { Violation } from './findings.js';
-import type { Waivers } from './holds.js';
+import type { Waivers } from './waivers.js';
 
 /**
  * A job with `catchUp: 'all'` completes every tick, in order, and repeats one only after a run that threw, died or lost its
@@ -19,7 +19,8 @@ export function* checkJobs(history: Event[], calls: Calls, waivers: Waivers): It
   function complaintAbout(previous: Call, run: Call) {
     const [before, due] = [previous.question.due!, run.question.due!];
     if (due < before) return `ran the tick ${due} after ${previous.name} had begun ${before}`;
-    if (due > before) return !completed.has(due - BEAT) && `ran the tick ${due}, though ${due - BEAT} was never completed`;
+    if (due > before)
+      return !completed.has(due - BEAT) && `ran the tick ${due}, though ${due - BEAT} was never completed`;
     return !mayBeRepeated(previous, run.entered!) && `repeated the tick ${due}, which ${previous.name} had completed`;
   }
 

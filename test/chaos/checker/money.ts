@@ -26,11 +26,15 @@ export function* checkMoney(history: Event[]): Iterable<Violation> {
     expected.set(payer, expected.get(payer)! - amount).set(payee, expected.get(payee)! + amount);
   }
   for (const { id, balance } of books.accounts) {
-    if (balance !== expected.get(id)) yield broken(`The account ${id} has ${balance}, and by the ledger ${expected.get(id)}.`);
+    if (balance !== expected.get(id))
+      yield broken(`The account ${id} has ${balance}, and by the ledger ${expected.get(id)}.`);
   }
   for (const event of history) {
     if (event.type !== 'paid' || event.receipt === receipts.get(event.id)) continue;
     const booked = receipts.get(event.id) ?? 'none';
-    yield broken(`${event.by} got the receipt ${event.receipt} for the transfer ${event.id}, but the ledger has ${booked}.`, event.at);
+    yield broken(
+      `${event.by} got the receipt ${event.receipt} for the transfer ${event.id}, but the ledger has ${booked}.`,
+      event.at,
+    );
   }
 }

@@ -1,6 +1,7 @@
 import type { Call, Calls } from './calls.js';
 import type { Rule, Violation } from './findings.js';
 import type { Spell } from './holds.js';
+import type { Waivers } from './waivers.js';
 
 /** A lost wake-up may cost a waiter about a second. A key that stands free for this long was not handed on. */
 export const LONGEST_HAND_OVER = 1800;
@@ -13,12 +14,12 @@ const broken = (rule: Rule, calls: Call[], message: string): Violation => ({
 });
 
 /** Unless a fault excuses it, a free key is granted, a tick runs somewhere, and a holder keeps its lock. */
-export function* checkRefusals(calls: Calls): Iterable<Violation> {
+export function* checkRefusals(calls: Calls, waivers: Waivers): Iterable<Violation> {
   const ticks = new Map<string, Call[]>();
   for (const call of calls.all) {
     const { name, keys, outcome } = call;
     if (call.lane === 'tick') ticks.set(keys[0]!, [...(ticks.get(keys[0]!) ?? []), call]);
-    if (outcome === 'LOCK_LOST' && !mayLose(call, calls)) {
+    if (outcome === 'LOCK_LOST' && !mayLose(call, calls, waivers)) {
       yield broken('bystanders', [call], `${name} lost "${keys}", though it ran and its server was in reach.`);
     } else if (outcome === 'BACKEND_UNAVAILABLE' && !calls.isExcused(call, 'refusals')) {
       yield broken('outages', [call], `${name} was told of an outage, though its server was healthy.`);
@@ -40,11 +41,12 @@ export function* checkRefusals(calls: Calls): Iterable<Violation> {
   }
 }
 
-function mayLose(call: Call, calls: Calls) {
+function mayLose(call: Call, calls: Calls, waivers: Waivers) {
   const { question, keys, asked, ended } = call;
   return (
     ended - asked >= (question.maxHold ?? Infinity) * 0.98 ||
     calls.isExcused(call, 'losses') ||
+    waivers.mayHaveMissedGrace(call.by, asked, ended) ||
     calls.operationsOn('revoke', keys, asked, ended).length > 0
   );
 }

@@ -1,6 +1,7 @@
 import type { Call, Calls } from './calls.js';
 import type { Violation } from './findings.js';
-import { atLeast, type Waivers } from './holds.js';
+import { atLeast } from './holds.js';
+import type { Waivers } from './waivers.js';
 
 /**
  * Each result of `once` comes from a run for that key, and no other run begins while a result that was given is kept. After

@@ -1,6 +1,7 @@
 import type { Calls } from './calls.js';
 import type { Violation } from './findings.js';
-import type { Hold, Waivers } from './holds.js';
+import type { Hold } from './holds.js';
+import type { Waivers } from './waivers.js';
 
 /** A key that is only kept taken is freed at once by a revocation. That excuses no holder's belief. */
 export function applyRevocations(holds: Hold[], calls: Calls) {
@@ -21,7 +22,8 @@ export function* checkRevocations(holds: Hold[], calls: Calls, waivers: Waivers)
         rule: 'losses',
         at: ended,
         calls: [hold.name, name],
-        waived: waivers.mayBeForgotten(hold, ended),
+        // Nobody puts a revocation back.
+        waived: waivers.lossesOf(hold, ended).length > 0,
         message: `${hold.name} still believed in "${keys}" after ${name} had revoked it.`,
       };
     }

@@ -1,5 +1,6 @@
 import type { Violation } from './findings.js';
-import { byKey, type Hold, type Waivers } from './holds.js';
+import { byKey, type Hold } from './holds.js';
+import type { Waivers } from './waivers.js';
 
 /** No two grants of a key have one token, and a grant that is known to be the later one has the higher. */
 export function* checkTokens(holds: Hold[], waivers: Waivers): Iterable<Violation> {

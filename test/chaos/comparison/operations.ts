@@ -107,12 +107,21 @@ export function nextOperation(random: Random, { requests }: Side, { offers, fair
       return made;
     });
     const ms = random.pick([0, 0, 30, TTL]);
-    const [knowing, secret] = random.pick([...Array(4).fill(['its', SECRET]), ['another', 'b'.repeat(64)], ['no', undefined]]);
-    addForOne(4, granted, `with ${knowing} secret, change to ${ms} ms the lease of`, async ({ token }, { backends }) => {
-      const changed = await backends[process]!.leases!.change(key, token!, secret, ms);
-      if (changed && ms === 30) await sleep(35);
-      return changed;
-    });
+    const [knowing, secret] = random.pick([
+      ...Array(4).fill(['its', SECRET]),
+      ['another', 'b'.repeat(64)],
+      ['no', undefined],
+    ]);
+    addForOne(
+      4,
+      granted,
+      `with ${knowing} secret, change to ${ms} ms the lease of`,
+      async ({ token }, { backends }) => {
+        const changed = await backends[process]!.leases!.change(key, token!, secret, ms);
+        if (changed && ms === 30) await sleep(35);
+        return changed;
+      },
+    );
   }
   if (offers.includes('revoke')) {
     const revoke = async (side: Side, token?: number) =>

@@ -20,3 +20,25 @@ export const SET_UPS: Record<string, SetUp> = {
   'postgres-fleet': postgresFleet,
   zookeeper,
 };
+
+/** The same servers, with one lane, and with no `minReplicas` to keep them from losing a grant. */
+const withOnlyLosses = (setUp: SetUp): SetUp => ({
+  ...setUp,
+  lanes: ['exclusive'],
+  onlyLosses: true,
+  async start() {
+    const servers = await setUp.start();
+    return {
+      ...servers,
+      strategies(via) {
+        const { strategy, second } = servers.strategies(via);
+        return { strategy: strategy.options?.minReplicas ? second! : strategy };
+      },
+    };
+  },
+});
+
+/** Those of `--losses`. */
+export const LOSS_SET_UPS: Record<string, SetUp> = Object.fromEntries(
+  ['redis', 'sentinel', 'cluster', 'postgres-replica'].map((name) => [name, withOnlyLosses(SET_UPS[name]!)]),
+);

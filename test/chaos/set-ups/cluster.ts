@@ -5,7 +5,15 @@ import { sleep, until } from '../../support/time.js';
 import { freeze, type Fault } from '../fault.js';
 import { EVERY_KIND, KEYS, LEASE } from '../lanes.js';
 import type { Random } from '../random.js';
-import { flushAndDisconnect, keysLeft, natMap, restartEmpty, restartWithData } from './redis-node.js';
+import {
+  flush,
+  flushAndDisconnect,
+  keysLeft,
+  killAheadOf,
+  natMap,
+  restartEmpty,
+  restartWithData,
+} from './redis-node.js';
 import type { SetUp } from './set-up.js';
 
 /** Outside a failover fault the nodes wait this long for each other, so that a busy machine causes no failover. */
@@ -19,6 +27,7 @@ export const cluster: SetUp = {
   title: 'Cluster',
   lanes: [...EVERY_KIND, 'second'],
   lease: LEASE,
+  grace: 1500,
   async start() {
     const group = await RedisCluster.start({ replicas: 1, nodeTimeout: ALERT });
     const { nodes, ports } = group;
@@ -35,10 +44,15 @@ export const cluster: SetUp = {
       const master = await group.masterOf(key);
       return { master, replica: (await group.replicasOf(master))[0]! };
     };
-    const failover = (name: string, cause: (master: RedisServer, replica: RedisServer) => unknown): Fault => ({
+    const failover = (
+      name: string,
+      oldMaster: 'dies' | 'serves on',
+      cause: (master: RedisServer, replica: RedisServer) => unknown,
+    ): Fault => ({
       name,
       family: 'failover',
       waives: ['exclusion', 'ids'],
+      withinGrace: oldMaster === 'dies',
       async inject(_, random) {
         const { master, replica } = await shardOf(anyKey(random));
         await setTimeoutOf(nodes, ALERT);
@@ -57,6 +71,7 @@ export const cluster: SetUp = {
       leftovers: () => keysLeft(nodes),
       faults: [
         flushAndDisconnect(nodes),
+        flush((random) => group.masterOf(anyKey(random))),
         { name: 'freeze a node', family: 'server', inject: (ms, random) => freeze([random.pick(nodes).program], ms) },
         {
           name: 'move a slot',
@@ -81,6 +96,7 @@ export const cluster: SetUp = {
           name: 'restart a master without data',
           family: 'server',
           waives: ['exclusion', 'confirmed', 'ids'],
+          withinGrace: true,
           inject: async (ms, random) => restartEmpty((await shardOf(anyKey(random))).master, ms / 10).then(settle),
         },
         {
@@ -93,9 +109,10 @@ export const cluster: SetUp = {
             await settle();
           },
         },
-        failover('kill a master', (master) => master.kill()),
-        failover('freeze a master until it is replaced', (master) => master.program.freeze()),
-        failover('have a replica take over unasked', (_, replica) =>
+        failover('kill a master', 'dies', (master) => master.kill()),
+        failover('kill a master while its replica lags', 'dies', (master, replica) => killAheadOf(replica, master)),
+        failover('freeze a master until it is replaced', 'serves on', (master) => master.program.freeze()),
+        failover('have a replica take over unasked', 'serves on', (_, replica) =>
           replica.admin.call('CLUSTER', 'FAILOVER', 'TAKEOVER'),
         ),
       ],

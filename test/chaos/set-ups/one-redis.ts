@@ -3,13 +3,14 @@ import { scratchFolder } from '../../support/program.js';
 import { sleep } from '../../support/time.js';
 import { freeze } from '../fault.js';
 import { EVERY_KIND, LEASE } from '../lanes.js';
-import { flushAndDisconnect, keysLeft, RedisNode, restart } from './redis-node.js';
+import { flush, flushAndDisconnect, keysLeft, RedisNode, restart } from './redis-node.js';
 import type { SetUp } from './set-up.js';
 
 export const oneRedis: SetUp = {
   title: 'Redis',
   lanes: EVERY_KIND,
   lease: LEASE,
+  grace: 800,
   async start() {
     const node = await RedisNode.start();
     return {
@@ -18,18 +19,21 @@ export const oneRedis: SetUp = {
       leftovers: () => keysLeft([node]),
       faults: [
         flushAndDisconnect([node]),
+        flush(() => node),
         { name: 'freeze the server', family: 'server', inject: (ms) => freeze([node.program], ms) },
         { name: 'restart with data', family: 'server', inject: (ms) => restart([node], ms / 2) },
         {
           name: 'restart without data',
           family: 'server',
           waives: ['exclusion', 'ids'],
+          withinGrace: true,
           inject: (ms) => restart([node], ms / 10, () => node.wipe()),
         },
         {
           name: 'restart with old data',
           family: 'server',
           waives: ['exclusion', 'ids'],
+          withinGrace: true,
           async inject(ms) {
             const backup = scratchFolder();
             cpSync(node.folder, backup, { recursive: true });

@@ -169,11 +169,19 @@ export const pgBouncer: SetUp = {
   },
 };
 
+async function emptyTables(server: PostgresServer) {
+  const tables = await server.query(`SELECT tablename FROM pg_tables WHERE schemaname = 'nestjs_distributed'`);
+  const names = tables.map(({ tablename }) => `nestjs_distributed.${tablename}`);
+  // It takes its table locks in another order than the package does, so it gives way at once and tries again.
+  await until(() => server.query(`SET lock_timeout = 30; TRUNCATE ${names}`));
+}
+
 /** One address that follows the primary, as a hosted database has. Each failover makes a new replica and promotes it. */
 export const postgresReplica: SetUp = {
   title: 'PostgreSQL with a replica',
   lanes: EVERY_KIND,
   lease: LEASE,
+  grace: 1000,
   async start() {
     let primary = await PostgresServer.start(HAZARDS);
     const address = await Proxy.start(primary.port);
@@ -197,6 +205,13 @@ export const postgresReplica: SetUp = {
       faults: [
         ...serverFaults(() => primary),
         {
+          name: 'empty the tables',
+          family: 'server',
+          waives: ['exclusion', 'ids'],
+          withinGrace: true,
+          inject: () => emptyTables(primary),
+        },
+        {
           name: 'promote a synchronous replica',
           family: 'failover',
           inject: failover(async () => {
@@ -213,6 +228,7 @@ export const postgresReplica: SetUp = {
           name: 'promote a replica that lags',
           family: 'failover',
           waives: ['exclusion', 'ids'],
+          withinGrace: true,
           inject: failover((link) => (link.drop(), sleep(LEASE / 3))),
         },
       ],

@@ -5,6 +5,8 @@ import { RedisServer } from '../../support/redis-server.js';
 import { SteppedClock } from '../../support/stepped-clock.js';
 import { sleep } from '../../support/time.js';
 import type { Fault } from '../fault.js';
+import { LEASE } from '../lanes.js';
+import type { Random } from '../random.js';
 
 /** A Redis that keeps what it acknowledged when it is killed, and whose wall clock can be stepped. */
 export class RedisNode extends RedisServer {
@@ -70,9 +72,26 @@ export const flushAndDisconnect = (servers: RedisServer[]): Fault => ({
   },
 });
 
+export const flush = (pick: (random: Random) => RedisServer | Promise<RedisServer>): Fault => ({
+  name: 'flush all data',
+  family: 'server',
+  waives: ['exclusion', 'confirmed', 'ids'],
+  withinGrace: true,
+  inject: async (_, random) => (await pick(random)).admin.flushall(),
+});
+
+/** Kills a master that has taken writes for a while which its replica lacks. */
+export async function killAheadOf(replica: RedisServer, master: RedisServer) {
+  replica.program.freeze();
+  await master.admin.call('CLIENT', 'KILL', 'TYPE', 'replica');
+  await sleep(LEASE / 3);
+  await master.kill();
+  replica.program.thaw();
+}
+
 export async function keysLeft(servers: RedisServer[]) {
   const keys = await Promise.all(servers.map(({ admin }) => admin.keys('*')));
-  return keys.flat().filter((key) => !/^\{\w+\}:(token|workers(:redlock)?|node)$|%ticks(:redlock)?$/.test(key));
+  return keys.flat().filter((key) => !/^\{\w+\}:(token|epoch|workers(:redlock)?|node)$|%ticks(:redlock)?$/.test(key));
 }
 
 /** Has ioredis dial `via(port)` wherever a Sentinel or a Cluster names `port`. */

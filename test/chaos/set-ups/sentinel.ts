@@ -3,7 +3,15 @@ import type { RedisServer } from '../../support/redis-server.js';
 import { sleep, until } from '../../support/time.js';
 import { freeze, type Fault } from '../fault.js';
 import { EVERY_KIND, LEASE } from '../lanes.js';
-import { flushAndDisconnect, keysLeft, natMap, restartEmpty, restartWithData } from './redis-node.js';
+import {
+  flush,
+  flushAndDisconnect,
+  keysLeft,
+  killAheadOf,
+  natMap,
+  restartEmpty,
+  restartWithData,
+} from './redis-node.js';
 import type { SetUp } from './set-up.js';
 
 /** Outside a failover fault the Sentinels wait this long for a master, so that a busy machine causes no failover. */
@@ -15,6 +23,7 @@ export const sentinel: SetUp = {
   title: 'Sentinel',
   lanes: [...EVERY_KIND, 'second'],
   lease: LEASE,
+  grace: 1500,
   async start() {
     const group = await RedisSentinels.start({ sentinels: 3, downAfter: CALM });
     const { servers, sentinels } = group;
@@ -31,11 +40,13 @@ export const sentinel: SetUp = {
     };
     const failover = (
       title: string,
+      oldMaster: 'dies' | 'serves on',
       cause: (master: RedisServer, replica: RedisServer) => Promise<unknown>,
     ): Fault => ({
       name: title,
       family: 'failover',
       waives: ['exclusion'],
+      withinGrace: oldMaster === 'dies',
       async inject(ms) {
         const { master, replica } = await roles();
         await cause(master, replica);
@@ -59,6 +70,7 @@ export const sentinel: SetUp = {
       leftovers: () => keysLeft(servers),
       faults: [
         flushAndDisconnect(servers),
+        flush(() => group.master()),
         {
           name: 'freeze the master or the replica',
           family: 'server',
@@ -88,17 +100,18 @@ export const sentinel: SetUp = {
           name: 'restart the master without data',
           family: 'server',
           waives: ['exclusion', 'confirmed', 'ids'],
+          withinGrace: true,
           inject: async (ms) => restartEmpty((await roles()).master, ms / 10).then(() => group.boot()),
         },
-        failover('force a failover', () => group.failover()),
-        failover('kill the master', (master) => master.kill().then(() => setDownAfter(ALERT))),
-        failover('freeze the master until it is replaced', (master) => (master.program.freeze(), setDownAfter(ALERT))),
-        failover('kill the master while its replica lags', async (master, replica) => {
-          replica.program.freeze();
-          await master.admin.call('CLIENT', 'KILL', 'TYPE', 'replica');
-          await sleep(LEASE / 3);
-          await master.kill();
-          replica.program.thaw();
+        failover('force a failover', 'serves on', () => group.failover()),
+        failover('kill the master', 'dies', (master) => master.kill().then(() => setDownAfter(ALERT))),
+        failover(
+          'freeze the master until it is replaced',
+          'serves on',
+          (master) => (master.program.freeze(), setDownAfter(ALERT)),
+        ),
+        failover('kill the master while its replica lags', 'dies', async (master, replica) => {
+          await killAheadOf(replica, master);
           await setDownAfter(ALERT);
         }),
       ],

@@ -9,6 +9,10 @@ export interface SetUp {
   readonly lanes: Lane[];
   /** The longest that a holder goes on believing without a word from the servers, in milliseconds. */
   readonly lease: number;
+  /** The strategy's `grace`, in milliseconds, if a fault can begin one. */
+  readonly grace?: number;
+  /** It gets only the faults that have `withinGrace`. Its workers hold locks for long, and start new instances meanwhile. */
+  readonly onlyLosses?: boolean;
   /** Its clients have a single connection each, on which they send heartbeats: none listens, and none is ever idle. */
   readonly hasSessions?: boolean;
   /** How many further instances each worker's process runs. They try one common key, and take free keys beside it. */
@@ -30,7 +34,7 @@ export interface Servers {
   readonly faults: Fault[];
   /** Faults under which they stay in reach. An answer that is slow then excuses nothing, since the package may be its cause. */
   readonly everyday?: Fault[];
-  /** All that they store, other than what is meant to stay: token counters, worker slots, node markers and the records of jobs. */
+  /** All that they store, other than what is meant to stay: token counters, epochs, worker slots, node markers and the records of jobs. */
   leftovers(): Promise<string[]>;
   /** What the wallet's database has. */
   books?(): Promise<Books>;

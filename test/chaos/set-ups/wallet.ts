@@ -11,6 +11,7 @@ export const wallet: SetUp = {
   title: 'A wallet',
   lanes: ['exclusive'],
   lease: LEASE,
+  grace: oneRedis.grace,
   withoutRelease: true,
   async start() {
     const [redis, database] = await Promise.all([oneRedis.start(), PostgresServer.start()]);
@@ -19,7 +20,10 @@ export const wallet: SetUp = {
       CREATE TABLE transfers (id integer, payer integer, payee integer, amount integer, receipt text);
       CREATE TABLE accounts (id integer PRIMARY KEY, balance integer);
       INSERT INTO accounts VALUES ${ACCOUNTS.map((account) => `(${account}, ${OPENING_BALANCE})`)}`);
-    const onDatabase = serverFaults(() => database).map((fault) => ({ ...fault, name: `${fault.name} (the database)` }));
+    const onDatabase = serverFaults(() => database).map((fault) => ({
+      ...fault,
+      name: `${fault.name} (the database)`,
+    }));
     return {
       ports: [...redis.ports, database.port],
       strategies: (via) => ({ ...redis.strategies(via), database: urlOf(via(database.port)) }),
