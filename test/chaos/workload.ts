@@ -284,7 +284,13 @@ export class Workload {
 
   #holdLong({ keys, options }: Order, random: Random) {
     const order = { keys, options: { ...options, ttl: LONG_TTL, wait: LEASE / 2 }, isOver: () => this.#stopping };
-    return this.#withLock('long', order, random.between(LEASE / 2, LONG_TTL / 2));
+    // A call that begins beside such a holder has to wait for longer than the module's `wait`.
+    const startsAnother = !this.app.released && random.chance(0.15);
+    const take = (handler: Handler, call: number) => {
+      const starting: Handler = (lock) => (this.#startUnawaited({ keys, options }, call, random), handler(lock));
+      return this.app.locks.withLock(keys, startsAnother ? starting : handler, order.options);
+    };
+    return this.caller.lock('long', order, random, take, random.between(LEASE / 2, LONG_TTL / 2));
   }
 
   #withLock(lane: string, order: Order, length: number) {

@@ -125,6 +125,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'An event gives up when its wait ends',
     rule: 'unawaited calls',
+    needs: ['long'],
     file: 'lock/call-chain.ts',
     find: 'new Task(true)',
     replace: 'new Task(false)',
