@@ -1,7 +1,7 @@
 import { expect, test } from '@jest/globals';
 import { BROKEN_BUILDS, buildBroken, expose } from './broken-builds.js';
 import { run } from './runner.js';
-import { SET_UPS } from './set-ups/all.js';
+import { LOSS_SET_UPS, SET_UPS } from './set-ups/all.js';
 
 const SEED = 'short';
 /** Beyond the runner's own patience, so that a run which is stuck gets to print its timeline. */
@@ -16,6 +16,19 @@ test(
     expect(result.judged).toBeGreaterThan(0);
     expect(result.locks).toBeGreaterThan(0);
     expect(result.ids).toBeGreaterThan(0);
+    expect(result.turns).toBeGreaterThan(0);
+  },
+  TIMEOUT,
+);
+
+test(
+  'a flush, a restart without data and one with old data break no rule, while new instances start',
+  async () => {
+    const result = await run(LOSS_SET_UPS.redis!, { seed: SEED, faults: 3 });
+    expect(result.failure).toBeUndefined();
+    expect(result.dataLosses).toBe(3);
+    expect(result.kept).toBeGreaterThan(0);
+    expect(result.newcomers).toBeGreaterThanOrEqual(3);
   },
   TIMEOUT,
 );
