@@ -1,7 +1,6 @@
 // What happened in a run. Every time is a reading of `moment()`, so times from different processes compare.
 import { appendFileSync, openSync, readdirSync, readFileSync } from 'node:fs';
 import { join } from 'node:path';
-import type { Transfer } from './checker/money.js';
 
 /** A promise that the manual doesn't make under some fault. `confirmed` is exclusion with `minReplicas`. */
 export type Waiver = 'exclusion' | 'confirmed' | 'tokens' | 'ids';
@@ -43,6 +42,15 @@ export interface Entry {
   tokens: Record<string, number>;
   keep?: number;
   confirmed?: boolean;
+}
+
+/** A row of the wallet's ledger. `receipt` names the attempt that wrote it. */
+export interface Transfer {
+  readonly id: number;
+  readonly payer: number;
+  readonly payee: number;
+  readonly amount: number;
+  readonly receipt: string;
 }
 
 export interface Books {

@@ -7,7 +7,8 @@ import { ClsModule } from 'nestjs-cls';
 import { LockService, Once, WithLock } from 'nestjs-distributed';
 import { DataSource } from 'typeorm';
 import { sleep } from '../support/time.js';
-import { ACCOUNTS, type Transfer } from './checker/money.js';
+import { ACCOUNTS } from './checker/money.js';
+import type { Transfer } from './history.js';
 import { Random } from './random.js';
 import type { Pay } from './workload.js';
 

@@ -157,6 +157,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
   {
     name: 'Ids begin at the clock, below what the slot has issued',
     rule: 'ids',
+    needs: ['shut down and start again', 'step the clock'],
     file: 'snowflake/reservation.ts',
     find: 'const used = Math.max(position, ours ? holder.floor : mark);',
     replace: 'const used = position;',

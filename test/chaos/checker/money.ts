@@ -4,15 +4,6 @@ import type { Violation } from './findings.js';
 export const ACCOUNTS = [1, 2, 3, 4];
 export const OPENING_BALANCE = 1000;
 
-/** A row of the wallet's ledger. `receipt` names the attempt that wrote it. */
-export interface Transfer {
-  readonly id: number;
-  readonly payer: number;
-  readonly payee: number;
-  readonly amount: number;
-  readonly receipt: string;
-}
-
 /** Each transfer is booked once at most, each receipt is the ledger's, and each balance follows from the ledger. No fault waives this. */
 export function* checkMoney(history: Event[]): Iterable<Violation> {
   const books = history.find((event) => event.type === 'books');
