@@ -34,9 +34,10 @@ function bundle(...fixtures) {
     format: 'esm',
     platform: 'node',
     tsconfigRaw: {},
-    external: ['zookeeper', '@nestjs/platform-express', ...unusedByNest],
+    external: ['zookeeper', 'reflect-metadata', '@nestjs/platform-express', ...unusedByNest],
+    // Splitting can change the order in which modules load, and Nest's decorators need reflect-metadata first.
     banner: {
-      js: "import { createRequire as requireAt } from 'node:module'; const require = requireAt(import.meta.url);",
+      js: "import 'reflect-metadata'; import { createRequire as requireAt } from 'node:module'; const require = requireAt(import.meta.url);",
     },
     logLevel: 'error',
   });
