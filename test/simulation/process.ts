@@ -83,7 +83,11 @@ export class SimulatedProcess {
     if (pause && --pause.actions <= 0) {
       this.#pause = undefined;
       this.#pausedUntil = this.#time + pause.ms;
-      if (pause.suspends) this.#suspended += pause.ms;
+      if (pause.suspends) {
+        this.#suspended += pause.ms;
+        // The monotonic clock goes on from its last reading, which lies a few instants past the whole millisecond.
+        this.#lastMoment += pause.ms;
+      }
       pause.begun();
     }
     return (this.#lastMoment = Math.max(this.#time, this.#lastMoment + INSTANT));
