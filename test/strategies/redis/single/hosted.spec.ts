@@ -105,7 +105,7 @@ test("waiters are served in order where a script can't see who listens", async (
   // A replica passes on its master's messages, but the master doesn't count the replica's listeners.
   proxy.targetPort = replica.port;
   for (const connection of proxy.connections) if (connection.listens) connection.close();
-  await until(async () => (await replica.admin.pubsub('CHANNELS')).length === 2);
+  await until(async () => (await replica.admin.pubsub('CHANNELS', 'nestjs-distributed:*/*')).length === 2);
   await expectFairness(a, b);
 });
 
