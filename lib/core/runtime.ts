@@ -93,7 +93,7 @@ export class Runtime {
       namespace,
       ttl: lock.ttl ?? DEFAULT_TTL,
       logger,
-      renewWorkerSlot: async () => void (await Promise.all(Array.from(onDataLoss, (restore) => restore()))),
+      restoreRecords: async () => void (await Promise.all(Array.from(onDataLoss, (restore) => restore()))),
       ...(name === 'default' && snowflake.enabled && { idLease: snowflake.lease }),
     });
     const reserveIds = async (strategy: ConnectedStrategy): Promise<void> =>

@@ -25,8 +25,8 @@ export interface StrategyContext {
   readonly ttl: number;
   /** How far ahead the application reserves time for ids on this strategy, in milliseconds. Missing if it doesn't. */
   readonly idLease?: number;
-  /** For a strategy whose server has lost its data: has the application's worker slot written again. Never rejects. */
-  renewWorkerSlot?(): Promise<void>;
+  /** For a strategy whose server has lost its data: has the application's worker slot and jobs' records written again. Never rejects. */
+  restoreRecords?(): Promise<void>;
   /** Aborts at `connectTimeout`. It means nothing once `connect` has settled. */
   readonly signal: AbortSignal;
   /** Its methods never throw. */

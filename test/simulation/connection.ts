@@ -13,7 +13,7 @@ export interface Route {
   readonly network: Network;
   readonly server: ModelServer;
   unavailable(): BackendUnavailableError;
-  renewWorkerSlot?(): Promise<void>;
+  restoreRecords?(): Promise<void>;
 }
 
 /** A ticket's part in a recovery. */
@@ -48,7 +48,7 @@ export class ModelConnection implements RecoverySteps, Listener {
 
   constructor(readonly route: Route) {
     route.server.epochs.listeners.add(this);
-    this.recovery = new route.core.Recovery(this, route.renewWorkerSlot);
+    this.recovery = new route.core.Recovery(this, route.restoreRecords);
     this.recovery.doubt();
   }
 

@@ -137,8 +137,8 @@ export class Machine {
         'ticks',
         'turns',
       ],
-      async connect({ renewWorkerSlot }) {
-        const route = { core, process, network, server, unavailable, renewWorkerSlot };
+      async connect({ restoreRecords }) {
+        const route = { core, process, network, server, unavailable, restoreRecords };
         const backend = new ModelBackend(route, setting.maxUnanswered);
         await backend.ping().catch((error) => backend.close().then(() => Promise.reject(error)));
         return backend;

@@ -228,7 +228,7 @@ export const PLANTED_BUGS: PlantedBug[] = [
     rule: 'ids',
     needs: ['flush all data'],
     file: 'server/recovery.ts',
-    find: ', this.renewWorkerSlot?.()]',
+    find: ', this.restoreRecords?.()]',
     replace: ']',
   },
   {

@@ -88,7 +88,7 @@ export class Recovery<E extends Epoch = Epoch> {
 
   constructor(
     private readonly steps: RecoverySteps<E>,
-    private readonly renewWorkerSlot: (() => Promise<void>) | undefined,
+    private readonly restoreRecords: (() => Promise<void>) | undefined,
     private readonly startTimer = globalTimer,
   ) {}
 
@@ -178,7 +178,7 @@ export class Recovery<E extends Epoch = Epoch> {
     if (isNew) this.steps.changed(epoch);
     if (!this.open && this.#restoredIn !== epoch.id) void this.#restore(epoch);
     // This process has missed the grace. The sooner it writes its slot, the sooner it learns whether that is still its own.
-    else if (isNew) void this.renewWorkerSlot?.();
+    else if (isNew) void this.restoreRecords?.();
     this.steps.resume(epoch);
     if (this.open) for (const end of this.#awaitingOpening) end();
   }
@@ -186,7 +186,7 @@ export class Recovery<E extends Epoch = Epoch> {
   async #restore(epoch: E): Promise<void> {
     this.#restoredIn = epoch.id;
     try {
-      await Promise.all([this.steps.reclaim(epoch), this.renewWorkerSlot?.()]);
+      await Promise.all([this.steps.reclaim(epoch), this.restoreRecords?.()]);
       if (this.#closed || this.epoch!.id !== epoch.id) return;
       await this.steps.checkIn(epoch);
       this.check();

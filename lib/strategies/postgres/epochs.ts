@@ -38,9 +38,9 @@ export class Epochs implements RecoverySteps<StoredEpoch> {
   constructor(
     private readonly owner: EpochsOwner,
     private readonly grace: number,
-    renewWorkerSlot: (() => Promise<void>) | undefined,
+    restoreRecords: (() => Promise<void>) | undefined,
   ) {
-    this.recovery = new Recovery(this, renewWorkerSlot, realTimer);
+    this.recovery = new Recovery(this, restoreRecords, realTimer);
   }
 
   check(known: StoredEpoch | undefined): Promise<StoredEpoch> {

@@ -94,7 +94,7 @@ export class PostgresBackend implements Backend, EpochsOwner, StepQueueOwner, Co
     const { schema, grace } = settings;
     this.#namespace = toHex(`${namespace ?? ''}/`);
     this.steps = new StepQueue(new CommandConnection(driver, connection, settings, this), this);
-    if (grace > 0) this.#epochs = new Epochs(this, grace, context.renewWorkerSlot);
+    if (grace > 0) this.#epochs = new Epochs(this, grace, context.restoreRecords);
     let warned = false;
     const open = (): Connection => new Connection(driver, settings.direct ?? settings.commands);
     this.listener = new Listener(open, CHANNEL + this.process, grace > 0 ? enrolment(schema, this.process) : '', {

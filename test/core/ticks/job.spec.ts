@@ -53,7 +53,7 @@ async function start(options: Options = {}) {
   };
   let noticeLoss!: () => Promise<void>;
   const connect: Strategy['connect'] = async (context) => {
-    noticeLoss = context.renewWorkerSlot!;
+    noticeLoss = context.restoreRecords!;
     return Object.assign(await server.locks.connect(context), { ticks: { update } });
   };
   const strategy = { ...server.locks, connect };

@@ -30,7 +30,7 @@ export interface GateHost {
   readonly started: boolean;
   /** The arguments of the epoch's script. */
   readonly epochArgs: readonly string[];
-  readonly renewWorkerSlot: (() => Promise<void>) | undefined;
+  readonly restoreRecords: (() => Promise<void>) | undefined;
   ticketsOn(server: ServerConnection): Iterable<RedisTicket>;
   /** Counts the changes of epoch that this process has seen. */
   epochs: number;
@@ -61,7 +61,7 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
     private readonly server: ServerConnection,
   ) {
     this.#script = new Script(EPOCH_SCRIPT, host.epochArgs);
-    this.recovery = new Recovery(this, host.renewWorkerSlot, realTimer);
+    this.recovery = new Recovery(this, host.restoreRecords, realTimer);
   }
 
   /** For how many more milliseconds nothing is granted, at most. */

@@ -38,7 +38,7 @@ const gateOf = (server: ServerConnection | undefined): EpochGate | undefined => 
 
 export interface BackendOptions extends Pick<ServerOptions, 'minReplicas' | 'onNoWakeUps'> {
   readonly grace: Grace;
-  readonly renewWorkerSlot: (() => Promise<void>) | undefined;
+  readonly restoreRecords: (() => Promise<void>) | undefined;
 }
 
 /** One application's locks and worker slots on a Redis master or Cluster. */
@@ -51,7 +51,7 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
   readonly operating: Operations;
   readonly grace: Grace;
   readonly epochArgs: readonly string[];
-  readonly renewWorkerSlot: BackendOptions['renewWorkerSlot'];
+  readonly restoreRecords: BackendOptions['restoreRecords'];
   started = false;
   epochs = 0;
   /** The worker slot that this process wrote last. */
@@ -111,13 +111,13 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
   constructor(
     template: Redis | Cluster,
     private readonly names: Names,
-    { minReplicas, onNoWakeUps, grace, renewWorkerSlot }: BackendOptions,
+    { minReplicas, onNoWakeUps, grace, restoreRecords }: BackendOptions,
   ) {
     const name = processName();
     const audiences = names.audiencesIn(Number((template as Redis).options.db ?? 0));
     this.grace = grace;
     this.epochArgs = [name, ...names.around, ...audiences];
-    this.renewWorkerSlot = renewWorkerSlot;
+    this.restoreRecords = restoreRecords;
     const options: TopologyOptions = {
       ...(grace.ms > 0 && {
         commonChannels: audiences.map((audience) => CHANNEL + audience),

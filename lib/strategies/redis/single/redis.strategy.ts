@@ -36,13 +36,13 @@ export function redis(options: RedisStrategyOptions): Strategy {
   return {
     name: 'redis',
     offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke', 'ticks', 'turns'],
-    async connect({ namespace, signal, logger, renewWorkerSlot }) {
+    async connect({ namespace, signal, logger, restoreRecords }) {
       const template = await endpoint();
       const backend = new RedisBackend(template, new Names(template.options.keyPrefix ?? '', namespace, prefix), {
         minReplicas: replicas,
         onNoWakeUps: warnOnce(logger),
         grace,
-        renewWorkerSlot,
+        restoreRecords,
       });
       const { topology } = backend;
       const attempt = async (): Promise<void> => {
