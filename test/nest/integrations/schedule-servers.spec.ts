@@ -205,7 +205,7 @@ test('after Redis restarts from an older snapshot, the record is put back withou
   end.open();
   await until(async () => (await stored()).done === today && (await locks.list()).length === 0);
   await server.restart();
-  await until(async () => (await stored()).done === today);
-  expect(logs).toContainEqual(expect.stringContaining('has put back its record'));
+  await until(() => logs.some((line) => line.includes('has put back its record')));
+  expect((await stored()).done).toBe(today);
   expect(done.filter((due) => due === today)).toHaveLength(1);
 });
