@@ -71,7 +71,9 @@ export async function run<const Races extends [Race, ...Race[]]>(
     const start = () => Child.start(worker, { name, spec });
     const children = await Promise.all(Array.from({ length: races[0].processes }, start));
     const lap = (race: Race): Promise<Lap[]> => Promise.all(children.map((child) => child.call('race', race)));
-    await withoutDelay(() => lap({ ...races[0], ms: warmUp }));
+    const warm = () => lap({ ...races[0], ms: warmUp });
+    // Callers on many keys make enough calls at any distance. They keep theirs, since a connection adapts to its first round trips.
+    await (races[0].callers > 1 && !races[0].hot ? warm() : withoutDelay(warm));
     sides.push({ name, lap });
   }
   const results = [];
