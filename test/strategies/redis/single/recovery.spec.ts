@@ -2,7 +2,7 @@ import { randomUUID } from 'node:crypto';
 import { readFileSync } from 'node:fs';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import { Cluster } from 'ioredis';
-import type { DistributedOptions, Lock, LockService } from 'nestjs-distributed';
+import { WhileLeader, type DistributedOptions, type Lock, type LockService } from 'nestjs-distributed';
 import { redis, type RedisStrategyOptions } from 'nestjs-distributed/redis';
 import { startApp } from '../../../support/app.js';
 import { owned } from '../../../support/ioredis.js';
@@ -68,6 +68,28 @@ describe('after a flush', () => {
     proxy.heal();
     await kept;
     expect(await free).toBe('ran');
+  });
+
+  test('a leader goes on leading, and its stand-by begins only when it stops', async () => {
+    const [namespace, terms] = [`n${randomUUID()}`, [] as Lock[]];
+    class Relay {
+      @WhileLeader('key')
+      async relay(lock: Lock) {
+        terms.push(lock);
+      }
+    }
+    const start = () =>
+      startApp({ strategy: redis({ url: server.url }), namespace, snowflake: false }, { providers: [Relay] });
+    const leader = await start();
+    await until(() => terms.length);
+    const { locks } = await start();
+    await untilWaiting(locks, 1);
+    await server.admin.flushall();
+    await untilWaiting(locks, 1);
+    expect((await locks.inspect('key')).holders).toMatchObject([{ fencingToken: terms[0]!.fencingToken }]);
+    expect(terms.map(({ held }) => held)).toEqual([true]);
+    await leader.app.close();
+    await until(() => terms[1]?.held);
   });
 
   test('without a grace the rival gets the key, and the holder is told at its release', async () => {
