@@ -1,3 +1,4 @@
+import { ignore } from '../caught.js';
 import { BackendUnavailableError, LockTimeoutError } from '../errors.js';
 import type { LinkedQueue, QueueItem } from '../linked-queue.js';
 import type { Alarm } from '../server/alarms.js';
@@ -352,5 +353,3 @@ function refusal(call: Call, why: string): Error {
   Reflect.set(Error, 'stackTraceLimit', stackTraceLimit);
   return error;
 }
-
-function ignore(): void {}

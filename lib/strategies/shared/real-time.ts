@@ -14,6 +14,16 @@ export function soon(step: () => void): void {
   void Promise.resolve().then(step);
 }
 
+/** Calls `action` in `ms`, without keeping the process alive, unless the function that it returns is called first. */
+export function realTimer(ms: number, action: () => void): () => void {
+  const timer = setTimeout(action, ms).unref();
+  return () => clearTimeout(timer);
+}
+
+export function sleep(ms: number): Promise<void> {
+  return new Promise((resolve) => setTimeout(resolve, ms));
+}
+
 /** Milliseconds on the monotonic clock. */
 export const now = (): number => realClock.now();
 
