@@ -24,59 +24,47 @@ export abstract class DistributedError extends Error {
   }
 }
 
-/** The lock call that an error is about. */
-interface FailedCall {
-  readonly keys?: readonly string[];
-  readonly nested?: boolean;
-}
-
-/** Someone else held the lock for the whole `wait`. That call's handler did not run; if it is `nested`, its caller's did. */
-export class LockTimeoutError extends DistributedError {
-  readonly code = 'LOCK_TIMEOUT';
-  /** The keys of the call that failed. */
+/** An error about one lock call. */
+abstract class CallError extends DistributedError {
+  /** The keys of the call that failed. Empty for a request that takes no lock. */
   readonly keys: readonly string[];
   /** Whether that call was made inside a locked handler, whose work has therefore begun. */
   readonly nested: boolean;
 
-  constructor(message: string, options?: { cause?: unknown } & FailedCall) {
+  constructor(message: string, options?: CallErrorOptions) {
     super(message, options);
     this.keys = options?.keys ?? [];
     this.nested = options?.nested ?? false;
   }
 }
 
+interface CallErrorOptions {
+  readonly cause?: unknown;
+  readonly keys?: readonly string[];
+  readonly nested?: boolean;
+}
+
+/** Someone else held the lock for the whole `wait`. That call's handler did not run; if it is `nested`, its caller's did. */
+export class LockTimeoutError extends CallError {
+  readonly code = 'LOCK_TIMEOUT';
+}
+
 /** The lock was lost while it was in use. The work may have happened, in part or in full, without its protection. */
-export class LockLostError extends DistributedError {
+export class LockLostError extends CallError {
   readonly code = 'LOCK_LOST';
-  /** The keys of the call that failed. */
-  readonly keys: readonly string[];
-  /** Whether that call was made inside a locked handler. */
-  readonly nested: boolean;
   /** What the handler returned, if it did. If it threw, its error is the `cause`. */
   declare readonly result?: unknown;
 
-  constructor(message: string, outcome?: { cause?: unknown; result?: unknown } & FailedCall) {
+  constructor(message: string, outcome?: CallErrorOptions & { result?: unknown }) {
     super(message, outcome);
-    this.keys = outcome?.keys ?? [];
-    this.nested = outcome?.nested ?? false;
     // Not enumerable, like `cause`: a logger or serializer shouldn't copy the user's data.
     if (outcome && 'result' in outcome) Object.defineProperty(this, 'result', { value: outcome.result });
   }
 }
 
 /** The server could not be reached or refused the request, or a stated limit was reached. Never stands for contention. */
-export class BackendUnavailableError extends DistributedError {
+export class BackendUnavailableError extends CallError {
   readonly code = 'BACKEND_UNAVAILABLE';
-  /** The keys of the lock call that failed. Empty for any other request. */
-  readonly keys: readonly string[];
-  /** Whether that call was made inside a locked handler, whose work has therefore begun. */
-  readonly nested: boolean;
-
-  constructor(message: string, options?: { cause?: unknown } & FailedCall) {
-    super(message, options);
-    this.keys = options?.keys ?? [];
-    this.nested = options?.nested ?? false;
-  }
 }
 
 /** The application is closing and gives out no more locks or ids. */
