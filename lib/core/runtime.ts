@@ -4,8 +4,7 @@ import { Locker } from './lock/locker.js';
 import { safeLogger, type DistributedLogger } from './logger.js';
 import { Alarms } from './server/alarms.js';
 import { ConnectedStrategy } from './server/connected-strategy.js';
-import { BackgroundConnection, connectOnce } from './server/connecting.js';
-import { PendingBackend } from './server/pending-backend.js';
+import { connectInBackground, connectOnce } from './server/connecting.js';
 import { prepareIds, type Ids, type PreparedIds } from './snowflake/ids.js';
 import { slotsOf } from './snowflake/slot-store.js';
 import type { Strategy } from './strategy.js';
@@ -14,7 +13,7 @@ import { inTurns } from './turns.js';
 /** All that one application has running: its connections, its locks and its ids. */
 export class Runtime {
   #connect = async (): Promise<void> => {};
-  #background: BackgroundConnection[] = [];
+  #stopConnecting: (() => Promise<void>)[] = [];
   /** How much of `shutdownTimeout` has gone into waiting for holders. */
   #waited = 0;
   #closing: Promise<void> | undefined;
@@ -37,7 +36,7 @@ export class Runtime {
     const alarms = new Alarms();
     const strategies = new Map<string, ConnectedStrategy>();
     for (const [name, definition] of settings.strategies)
-      strategies.set(name, new ConnectedStrategy(name, definition, new PendingBackend(), alarms, logger));
+      strategies.set(name, new ConnectedStrategy(name, definition, undefined, alarms, logger));
     const locker = new Locker(strategies, settings.lock, alarms, inTurns, settings.namespace);
     locker.settings({}); // Refuses defaults that the strategy can't serve.
     const ids = prepareIds(settings.snowflake, { logger, connectTimeout: settings.connectTimeout });
@@ -88,7 +87,6 @@ export class Runtime {
   ): Promise<void> {
     const { namespace, lock, snowflake, connectTimeout } = settings;
     const strategies = [...this.locker.strategies.values()];
-    for (const strategy of strategies) strategy.backend = new PendingBackend();
     const contextOf = ({ name, onDataLoss }: ConnectedStrategy) => ({
       namespace,
       ttl: lock.ttl ?? DEFAULT_TTL,
@@ -99,9 +97,8 @@ export class Runtime {
     const reserveIds = async (strategy: ConnectedStrategy): Promise<void> =>
       strategy.name === 'default' ? ids.reserve(slotsOf(strategy)) : undefined;
     if (settings.connect === 'background') {
-      this.#background = strategies.map(
-        (strategy) =>
-          new BackgroundConnection(strategy, contextOf(strategy), connectTimeout, () => reserveIds(strategy)),
+      this.#stopConnecting = strategies.map((strategy) =>
+        connectInBackground(strategy, contextOf(strategy), connectTimeout, () => reserveIds(strategy)),
       );
       return;
     }
@@ -116,7 +113,7 @@ export class Runtime {
   /** Ids stop after locks, since the holders that are finishing may need some. */
   async #close(timeout: number): Promise<void> {
     await this.locker.close(timeout);
-    await Promise.all([...this.#background.map((connection) => connection.stop()), this.ids.stop()]);
+    await Promise.all([...this.#stopConnecting.map((stop) => stop()), this.ids.stop()]);
     this.locker.alarms.stop();
     await Promise.all([...this.locker.strategies.values()].map((strategy) => strategy.close()));
   }

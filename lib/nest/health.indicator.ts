@@ -48,8 +48,9 @@ export class DistributedHealthIndicator {
     let timer: NodeJS.Timeout | undefined;
     const late = new Promise<false>((resolve) => (timer = setTimeout(resolve, timeout, false)));
     const strategies = await Promise.all(
-      [...locker.strategies].map(async ([name, { backend }]) => {
-        const up = locker.state === 'open' && (await Promise.race([succeeds(backend.ping()), late]));
+      [...locker.strategies].map(async ([name, strategy]) => {
+        const ping = (): Promise<void> => strategy.ask('holder', 'health', (backend) => backend.ping(), timeout);
+        const up = locker.state === 'open' && (await Promise.race([succeeds(ping()), late]));
         return [name, statusOf(up)] as const;
       }),
     );

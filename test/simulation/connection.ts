@@ -48,7 +48,10 @@ export class ModelConnection implements RecoverySteps, Listener {
 
   constructor(readonly route: Route) {
     route.server.epochs.listeners.add(this);
-    this.recovery = new route.core.Recovery(this, route.restoreRecords);
+    this.recovery = new route.core.Recovery(this, route.restoreRecords, (ms, action) => {
+      const timer = route.process.setTimer(action, ms);
+      return () => route.process.clearTimer(timer);
+    });
     this.recovery.doubt();
   }
 

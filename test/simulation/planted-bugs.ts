@@ -52,8 +52,8 @@ export const PLANTED_BUGS: PlantedBug[] = [
     rule: 'exclusion',
     needs: ['holdAtLeast'],
     file: 'lock/acquisition.ts',
-    find: 'keyLock.keep(this.#settings.holdAtLeast)',
-    replace: 'keyLock.keep(this.#settings.holdAtLeast / 2)',
+    find: 'keyLock.holdAtLeast(this.#settings.holdAtLeast)',
+    replace: 'keyLock.holdAtLeast(this.#settings.holdAtLeast / 2)',
   },
   {
     name: 'A lease is given out though the server did not make it',

@@ -19,7 +19,8 @@ export class Acquisition {
   readonly #entries: LockEntry[] = [];
   #joint: JointRequest | undefined;
   #jointRequests = 0;
-  #keeping: { done: boolean } | undefined;
+  /** The request that stores `holdAtLeast` for the present grants. */
+  #minimumHold: { stored: boolean } | undefined;
 
   readonly #settings: LockSettings;
   /** The transaction that keeps this call's keys. */
@@ -43,7 +44,8 @@ export class Acquisition {
     const settings = this.#settings;
     const entries = this.#entries;
     const now = performance.now();
-    totalSuspension(now); // One that is noticed only after a request would be counted against its ttl.
+    // Notice a suspension of the machine now. If we noticed it after a request, it would shorten that request's ttl.
+    totalSuspension(now);
     for (;;) {
       wait.throwIfOver();
       const stuck = entries.findIndex(({ keyLock, hasTurn }) => !keyLock.isHeld(now) || !hasTurn);
@@ -53,7 +55,7 @@ export class Acquisition {
       else if (!this.#joint) this.#askForNext(now);
       else if (!this.#readJointRequest(this.#joint, now)) return undefined;
     }
-    if (settings.holdAtLeast > 0 && !this.#kept(now)) return undefined;
+    if (settings.holdAtLeast > 0 && !this.#storeMinimumHold(now)) return undefined;
     for (const { keyLock } of entries) if (!keyLock.begun && !keyLock.isFresh(now)) return undefined;
 
     for (const { keyLock, outer } of entries)
@@ -97,7 +99,7 @@ export class Acquisition {
     joint.giveBack();
     if (next.refusal === 'busy' && !wait.queues) {
       if (this.#entries.length === 0 || now === joint.sentAt) return (wait.busy(), true);
-      // A rival that was refused an earlier key may have this one, and is giving it back. Or else neither would run.
+      // A rival whom we beat to an earlier key may have this one, and is giving it back. Wait for that, or neither would run.
       wait.allowUntil(now + 2 * (now - joint.sentAt) + 100);
     }
     this.#ask(wait.key, now);
@@ -143,13 +145,13 @@ export class Acquisition {
     return entryHeldBy(this.wait.frame, this.#settings, key);
   }
 
-  /** A key lapsed before the handler began. Those after it go too, or they would be held out of order. */
+  /** A grant expired before the handler began. We give the later keys back too, since keys must be taken in order. */
   #retreat(index: number, now: number): void {
     const { keyLock } = this.#entries[index]!;
-    // The caller's work relies on that very grant, and a new one would hide the gap.
+    // An outer call is working under that grant. Taking the key again would hide that others may have had it meanwhile.
     if (keyLock.begun) throw new LockLostError(keyLock.loss!, this.wait);
     this.#giveBackFrom(index);
-    this.#keeping = undefined;
+    this.#minimumHold = undefined;
     this.wait.retrying(now);
   }
 
@@ -166,18 +168,17 @@ export class Acquisition {
     }
   }
 
-  /** `holdAtLeast` is stored before the handler begins, so that it outlasts a crash. */
-  #kept(now: number): boolean {
-    if (this.#keeping) return this.#keeping.done;
-    const keeping = { done: false };
-    this.#keeping = keeping;
+  /** `holdAtLeast` is stored before the handler begins, so that it outlasts a crash. True once it is. */
+  #storeMinimumHold(now: number): boolean {
+    if (this.#minimumHold) return this.#minimumHold.stored;
+    const hold = (this.#minimumHold = { stored: false as boolean });
     this.wait.asking(this.#order[0]!, now);
-    Promise.all(this.#entries.map(({ keyLock }) => keyLock.keep(this.#settings.holdAtLeast))).then(
+    Promise.all(this.#entries.map(({ keyLock }) => keyLock.holdAtLeast(this.#settings.holdAtLeast))).then(
       () => {
-        keeping.done = true;
+        hold.stored = true;
         this.wait.changed();
       },
-      (error: BackendUnavailableError) => this.#keeping === keeping && this.wait.refused(error),
+      (error: BackendUnavailableError) => this.#minimumHold === hold && this.wait.refused(error),
     );
     return false;
   }

@@ -9,7 +9,6 @@ import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import { quote } from './keys.js';
 import { channels, type LockEvent } from './lock.events.js';
 import type { RequestSender } from './lock.options.js';
-import { PendingBackend } from '../server/pending-backend.js';
 import { Release } from './release.js';
 import { suspensionSince, totalSuspension } from '../server/suspension.js';
 
@@ -35,7 +34,7 @@ export interface KeyLockListener {
   cancel(verdict: () => unknown): void;
 }
 
-/** Knows which locks still have business with a server. */
+/** The locks that are asked for, held or being released. A shutdown waits for them. */
 export type KeyLockRegistry = Pick<LinkedQueue<KeyLock>, 'join' | 'leave'>;
 
 /**
@@ -70,7 +69,8 @@ export class KeyLock implements TicketObserver, Alarm {
   #expiry = -Infinity;
   #holdEnd = Infinity;
   #suspended = 0;
-  #kept = false;
+  /** Whether the server has been asked to keep the key taken for `holdAtLeast`. */
+  #hasMinimumHold = false;
   /** Its holder has stopped holding, but its last request, which may still wait in the scheduler, needs the grant. */
   #finishing = false;
   #begunAt = 0;
@@ -118,15 +118,15 @@ export class KeyLock implements TicketObserver, Alarm {
     if (this.#suspended !== totalSuspension(now)) this.#countSuspension(now);
     if (now >= this.#holdEnd) this.#lose('It was held for longer than maxHold.');
     else if (now < this.#expiry) return true;
-    // Asking afresh would find the key kept by this very call. Nobody relies on the grant yet, so a renewal can settle it.
-    else if (this.#kept && this.listener) {
+    // A new request would wait for this call's own `holdAtLeast`. The handler has not begun, so a renewal may confirm the grant.
+    else if (this.#hasMinimumHold && this.listener) {
       this.state = 'waiting';
       this.#watch(now + 1);
     } else this.#lose('No renewal was confirmed in time: the server was out of reach, or this process paused.');
     return false;
   }
 
-  /** Whether half of the ttl is still ahead. If not, a renewal is already due. */
+  /** Whether at least half of the ttl is left. If not, a renewal is already due. */
   isFresh(now: number): boolean {
     return this.state === 'held' && this.#expiry - now >= this.#ttl / 2;
   }
@@ -142,14 +142,10 @@ export class KeyLock implements TicketObserver, Alarm {
     this.#publish(channels.acquired);
   }
 
-  keep(ms: number): Promise<void> {
-    this.#kept = true;
-    return this.strategy.ask(
-      'holder',
-      this.request.key,
-      async () => (this.over ? undefined : this.ticket.keep(ms)),
-      Infinity,
-    );
+  holdAtLeast(ms: number): Promise<void> {
+    this.#hasMinimumHold = true;
+    const send = async (): Promise<void> => (this.over ? undefined : this.ticket.keep(ms));
+    return this.strategy.ask('holder', this.request.key, send, Infinity);
   }
 
   /** If it is to be `awaited`, it resolves when the server has confirmed, has failed to, or has taken too long. */
@@ -189,7 +185,7 @@ export class KeyLock implements TicketObserver, Alarm {
     // A renewal that is confirmed after the deadline comes too late: the holder may have been told already.
     this.isHeld(now);
     if (this.over) return this.#release?.hurry();
-    if ((this.state === 'held' || this.#kept) && token !== this.token) return this.lost();
+    if ((this.state === 'held' || this.#hasMinimumHold) && token !== this.token) return this.lost();
     const first = this.#ttl === 0;
     this.#countSuspension(now);
     since -= suspensionSince(since);
@@ -272,11 +268,8 @@ export class KeyLock implements TicketObserver, Alarm {
     if (late) listener!.asking(request.key, performance.now());
     this.#permit = strategy.scheduler.take('under way');
     try {
-      const { backend } = strategy;
-      this.#ticket =
-        sender && !(backend instanceof PendingBackend)
-          ? sender(backend, request, this)
-          : backend.request(request, this);
+      const { backend, unreached } = strategy;
+      this.#ticket = unreached?.request(this) ?? sender?.(backend, request, this) ?? backend.request(request, this);
     } catch (error) {
       listener!.cancel(() => error);
     }

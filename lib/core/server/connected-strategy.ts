@@ -4,10 +4,10 @@ import { outageChannel } from '../lock/call-tracing.js';
 import type { Backend, Capability, Strategy, StrategyContext } from '../strategy.js';
 import type { Alarms } from './alarms.js';
 import { TimeoutLog } from './timeout-log.js';
-import { backOff } from './back-off.js';
-import { PendingBackend } from './pending-backend.js';
+import { backOff, pause } from './back-off.js';
 import { RecoveringError } from './recovery.js';
 import { Scheduler, type Priority } from './scheduler.js';
+import { UnreachedServer } from './unreached-server.js';
 
 /** A key's waiters that ask within this many milliseconds of each other share one ping. Past so many keys, all do. */
 const PING_SHARED_FOR = 250;
@@ -17,6 +17,9 @@ const REQUEST_TIMEOUT = 5000;
 
 /** One strategy as an application uses it: its connection, its scheduler, and what its locks share. */
 export class ConnectedStrategy {
+  /** It is there, and may be used, once `unreached` is gone. */
+  backend!: Backend;
+  unreached: UnreachedServer | undefined = new UnreachedServer();
   readonly scheduler: Scheduler;
   readonly timeouts: TimeoutLog;
   /** By key, the latest release that no caller waits for. */
@@ -35,13 +38,13 @@ export class ConnectedStrategy {
     /** Its name in `strategies`, or `'default'`. */
     readonly name: string,
     readonly definition: Strategy,
-    /** Read it for each request: until the server has been reached it is a stand-in. */
-    public backend: Backend,
+    backend: Backend | undefined,
     readonly alarms: Alarms,
     readonly logger: StrategyContext['logger'],
   ) {
     this.scheduler = new Scheduler(alarms);
     this.timeouts = new TimeoutLog((key) => this.ask('under way', key, (server) => server.inspect(key)), logger);
+    if (backend) this.connected(backend);
   }
 
   /** Why a request was never sent. */
@@ -54,10 +57,11 @@ export class ConnectedStrategy {
 
   /** The server has been reached. Those who waited for that ask it afresh. */
   connected(backend: Backend): void {
-    const pending = this.backend;
+    const { unreached } = this;
+    this.unreached = undefined;
     this.backend = backend;
     this.scheduler.limit = backend.maxUnanswered ?? Infinity;
-    if (pending instanceof PendingBackend) pending.handOver(backend);
+    unreached?.reached();
   }
 
   /** Throws unless the strategy offers `capability`. */
@@ -101,8 +105,8 @@ export class ConnectedStrategy {
         const permit = scheduler.take(priority);
         failAfter(timeout, () => `The ${this.definition.name} server gave no answer in time.`);
         try {
-          const { backend } = this;
-          resolve(await send(backend instanceof PendingBackend ? await backend.reached() : backend));
+          if (this.unreached) await this.unreached.wait();
+          resolve(await send(this.backend));
           this.failing = false;
           settle();
         } catch (error) {
@@ -128,7 +132,7 @@ export class ConnectedStrategy {
         return await this.ask(priority, key, send);
       } catch (error) {
         if (!(error instanceof BackendUnavailableError) || !goOn()) throw error;
-        await new Promise((resolve) => setTimeout(resolve, backOff(failures, 20, 500)));
+        await pause(backOff(failures, 20, 500));
       }
     }
   }
@@ -158,12 +162,9 @@ export class ConnectedStrategy {
       this.#pings.clear();
     }
     if (this.#pings.size >= MAX_PINGS && !this.#pings.has(key)) return this.#pings.values().next().value!;
-    if (!this.#pings.has(key))
-      this.#pings.set(
-        key,
-        this.ask('holder', key, (backend) => backend.ping(key), Infinity),
-      );
-    return this.#pings.get(key)!;
+    const ping = this.#pings.get(key) ?? this.ask('holder', key, (backend) => backend.ping(key), Infinity);
+    this.#pings.set(key, ping);
+    return ping;
   }
 
   noteRelease(key: string, settled: Promise<void>): void {
@@ -176,17 +177,19 @@ export class ConnectedStrategy {
     this.failing = true;
   }
 
-  /** Takes requests again, after `close`. */
+  /** Takes requests again after `close`. They wait until it is `connected` again. */
   reopen(): void {
     this.#closed = false;
+    this.unreached = new UnreachedServer();
   }
 
   /** Rejects every request that is queued or unanswered, and disconnects. */
-  close(): Promise<void> {
+  async close(): Promise<void> {
     this.#closed = true;
     this.scheduler.clear();
     const closed = new ShuttingDownError('The application has closed.');
     for (const fail of this.#asked.toArray()) fail(closed);
-    return this.backend.close();
+    if (this.unreached) this.unreached.fail('The application closed before its server was reached.');
+    else await this.backend.close();
   }
 }

@@ -1,12 +1,12 @@
+import { messageOf } from '../caught.js';
 import { BackendUnavailableError } from '../errors.js';
 import type { DistributedLogger } from '../logger.js';
 import type { StrategyContext } from '../strategy.js';
-import { backOff } from './back-off.js';
+import { backOff, pause } from './back-off.js';
 import type { ConnectedStrategy } from './connected-strategy.js';
-import type { PendingBackend } from './pending-backend.js';
 
 /** What a strategy is told, apart from when to give up. */
-type ConnectContext = Omit<StrategyContext, 'signal'>;
+type ConnectContext = Omit<StrategyContext, 'signal'> & { logger: Required<DistributedLogger> };
 
 /** How long a strategy that has been told to give up may take to say why it failed. */
 const TIME_TO_EXPLAIN = 1000;
@@ -55,75 +55,47 @@ const SILENCE = 1000;
 /** The same failure is logged at most this often. */
 const LOG_EVERY = 60_000;
 
-/** Connects one strategy while the application runs, and keeps trying until that works or it is stopped. */
-export class BackgroundConnection {
-  #stopped = false;
-  #attempt: AbortController | undefined;
-  #endPause: (() => void) | undefined;
-  #logged = { message: '', at: -Infinity };
-  readonly #done: Promise<void>;
-
-  /** `prepare` is the rest of the start-up, which needs the server. It is repeated too if it fails. */
-  constructor(
-    private readonly strategy: ConnectedStrategy,
-    private readonly context: ConnectContext & { logger: Required<DistributedLogger> },
-    private readonly timeout: number,
-    private readonly prepare: () => Promise<void>,
-  ) {
-    this.#done = this.#run();
-  }
-
-  /** Resolves when no attempt is under way. What has connected by then is the strategy's backend, for its owner to close. */
-  stop(): Promise<void> {
-    this.#stopped = true;
-    this.#attempt?.abort();
-    this.#endPause?.();
-    return this.#done;
-  }
-
-  async #run(): Promise<void> {
-    const { strategy } = this;
-    const pending = strategy.backend as PendingBackend;
-    const server = `The ${strategy.definition.name} server`;
-    const silence = setTimeout(
-      () => pending.fail(`${server} has not answered since this application started.`),
-      SILENCE,
-    );
-    await this.#repeat(
-      async () => {
-        this.#attempt = new AbortController();
-        await connectOnce(strategy, this.context, this.timeout, this.#attempt).finally(() => clearTimeout(silence));
-      },
-      (why) => pending.fail(`${server} has not been reached since this application started. ${why}`),
-    );
-    await this.#repeat(() => this.prepare());
-    if (this.#logged.message && !this.#stopped) this.context.logger.log(`${server} has been reached.`);
-  }
-
-  async #repeat(step: () => Promise<void>, onFailure?: (why: string) => void): Promise<void> {
-    for (let failures = 1; !this.#stopped; failures++) {
+/**
+ * Connects one strategy while the application runs, and then calls `prepare`, the rest of the start-up. It repeats each until it
+ * works. The function that it returns stops that, and resolves when no attempt is under way.
+ */
+export function connectInBackground(
+  strategy: ConnectedStrategy,
+  context: ConnectContext,
+  timeout: number,
+  prepare: () => Promise<void>,
+): () => Promise<void> {
+  const server = `The ${strategy.definition.name} server`;
+  const stop = new AbortController();
+  let attempt: AbortController | undefined;
+  let logged = { why: '', at: -Infinity };
+  const failCalls = (why: string): void => strategy.unreached?.fail(`${server} ${why}`);
+  const silence = setTimeout(() => failCalls('has not answered since this application started.'), SILENCE);
+  const connect = (): Promise<void> =>
+    connectOnce(strategy, context, timeout, (attempt = new AbortController())).finally(() => clearTimeout(silence));
+  const repeat = async (step: () => Promise<void>): Promise<void> => {
+    for (let failures = 1; !stop.signal.aborted; failures++) {
       try {
         return await step();
       } catch (error) {
-        if (this.#stopped) return;
-        const why = error instanceof Error ? error.message : String(error);
-        onFailure?.(why);
-        this.#log(why);
+        if (!stop.signal.aborted) report(messageOf(error));
       }
-      await this.#pause(backOff(failures, 100, 2000));
+      await pause(backOff(failures, 100, 2000), stop.signal);
     }
-  }
-
-  #log(message: string): void {
-    const now = performance.now();
-    if (message === this.#logged.message && now - this.#logged.at < LOG_EVERY) return;
-    this.#logged = { message, at: now };
-    this.context.logger.error(`${message} Trying again in the background.`);
-  }
-
-  async #pause(ms: number): Promise<void> {
-    let timer: NodeJS.Timeout | undefined;
-    if (!this.#stopped) await new Promise<void>((resolve) => (timer = setTimeout((this.#endPause = resolve), ms)));
-    clearTimeout(timer);
-  }
+  };
+  const report = (why: string): void => {
+    failCalls(`has not been reached since this application started. ${why}`);
+    if (why === logged.why && performance.now() - logged.at < LOG_EVERY) return;
+    logged = { why, at: performance.now() };
+    context.logger.error(`${why} Trying again in the background.`);
+  };
+  const done = repeat(connect).then(async () => {
+    await repeat(prepare);
+    if (logged.why && !stop.signal.aborted) context.logger.log(`${server} has been reached.`);
+  });
+  return () => {
+    stop.abort();
+    attempt?.abort();
+    return done;
+  };
 }

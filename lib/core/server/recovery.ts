@@ -59,11 +59,6 @@ export interface RecoverySteps<E extends Epoch = Epoch> {
 /** Calls `action` in `ms`, without keeping the process alive, unless the function that it returns is called first. */
 export type StartTimer = (ms: number, action: () => void) => () => void;
 
-const globalTimer: StartTimer = (ms, action) => {
-  const timer = setTimeout(action, ms).unref();
-  return () => clearTimeout(timer);
-};
-
 /** The server is healthy, but its epoch is closed. This time doesn't count towards the timeout of start-up. */
 export class RecoveringError extends BackendUnavailableError {}
 
@@ -89,7 +84,7 @@ export class Recovery<E extends Epoch = Epoch> {
   constructor(
     private readonly steps: RecoverySteps<E>,
     private readonly restoreRecords: (() => Promise<void>) | undefined,
-    private readonly startTimer = globalTimer,
+    private readonly startTimer: StartTimer,
   ) {}
 
   /** Whether the server may grant locks and new worker slots. */

@@ -13,7 +13,7 @@ export interface Job {
   send(): void;
 }
 
-/** While others wait, a request that is unanswered for two such periods stops counting: its shard may be the only silent one. */
+/** A request that is unanswered for two such periods no longer counts against the limit, so one silent shard can't stop the rest. */
 const PERIOD = 500;
 
 /** Counts the requests that have yet to be answered. A permit is the number of the period in which it was taken. */
