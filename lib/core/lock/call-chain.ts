@@ -3,7 +3,7 @@ import { AsyncLocalStorage } from 'node:async_hooks';
 /** One link of the async call chain: a locked handler, a transaction, or the request or event at the chain's start. */
 export interface Frame {
   readonly outer: Frame | undefined;
-  /** Once true it stays true, and the frame means nothing to work that outlives it. */
+  /** Once true it stays true. Work that outlives a frame skips it, and so holds none of its locks. */
   readonly over: boolean;
   /** On a transaction: a `LockKeeper`. */
   readonly keeper?: Keeper;
@@ -62,7 +62,7 @@ export class Branch implements Frame {
   }
 }
 
-/** The start of a chain of its own. */
+/** Begins a new chain, for work that is outside the locks of the code that started it. */
 export class Task implements Frame {
   readonly outer = undefined;
   readonly over = false;
@@ -87,7 +87,7 @@ class Patient implements Frame {
   readonly patient = true;
   #outer = currentFrame();
 
-  /** Skipping its own kind keeps a loop of events that each emit the next from growing the chain. */
+  /** It skips other `Patient` frames. Otherwise the chain would grow without end when each event emits the next. */
   get outer(): Frame | undefined {
     let outer = live(this.#outer);
     while (outer instanceof Patient) outer = live(outer.#outer);

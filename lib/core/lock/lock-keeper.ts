@@ -33,7 +33,7 @@ export class LockKeeper implements Keeper {
     return undefined;
   }
 
-  /** Who else keeps its locks. A transaction that doesn't await this one keeps none of them. */
+  /** The outer transaction that keeps this one's locks after it, provided that it awaits this one. */
   get heir(): LockKeeper | undefined {
     return this.around && this.#awaiters.some(({ keeper }) => keeper === this.around) ? this.around : undefined;
   }

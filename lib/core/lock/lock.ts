@@ -124,7 +124,7 @@ export class CallLock implements Lock, Frame {
   }
 
   get outer(): Frame | undefined {
-    // Skipping dead links keeps a loop of calls that each start the next from growing the chain.
+    // We drop the frames that are over. Otherwise the chain would grow without end when each call starts the next.
     return (this.#outer = live(this.#outer));
   }
 

@@ -17,7 +17,7 @@ import { MAX_WAITERS, tooManyWaiters, Wait } from './wait.js';
 
 type Handler = (lock: CallLock) => unknown;
 
-/** How often a shutdown looks whether the calls that it waits for have ended. */
+/** How often a shutdown checks whether the calls that it waits for have ended. */
 const SHUTDOWN_POLL = 10;
 
 const shuttingDown = (): Error =>
@@ -101,7 +101,7 @@ export class Locker {
     const nested = frame !== undefined && this.current(frame) !== undefined;
     if (!this.#serves(frame)) throw shuttingDown();
     const full = this.#waits.size >= MAX_WAITERS;
-    // The waiters may well be waiting for this call's caller, so it still gets whatever it needn't wait for.
+    // The waiters may be waiting for a lock that this call's caller holds. So a nested call may still take a free key.
     if (full && !nested && !LockKeeper.of(frame)?.firstGrant.passed) throw tooManyWaiters({ keys, nested });
     return new Wait(keys, nested, settings, frame, full, this.#waits);
   }
@@ -145,7 +145,7 @@ export class Locker {
     const wait = this.admit(keys, settings);
     const counted = this.#unattended.join(performance.now());
     try {
-      // An `await` reaches our promise one microtask after the call, so this lets it.
+      // If the caller awaits this call, that shows only a microtask later. We wait for it before we decide.
       await undefined;
       await undefined;
       const wanted = settings.reentrant ? keys : [];
@@ -176,7 +176,7 @@ export class Locker {
     });
   }
 
-  /** While the server has too much to answer, a new call is nothing but its `Wait`. */
+  /** While the server has too much to answer, a new call waits in the scheduler, and only its `Wait` takes memory. */
   #schedule(keys: readonly string[], settings: LockSettings, handler?: Handler, tracer?: CallTracer): Promise<unknown> {
     const wait = this.admit(keys, settings);
     const { scheduler } = settings.strategy;

@@ -117,6 +117,12 @@ export function transactionLeft(frame: Frame | undefined): (giveUp: (error: unkn
   };
 }
 
+/** Whether this code has the async context of a transaction that its event, or `detach`, has taken it out of. */
+export function hasLeftTransaction(): boolean {
+  const first = nearest(currentFrame(), (each) => each instanceof Task || encloses(each));
+  return first instanceof Task && first.left !== undefined;
+}
+
 /**
  * The event, or the branch that nobody awaits, in which a call would be the outermost lock. Nobody would hear that such a
  * call gave up, and it holds nothing that others may be waiting for.

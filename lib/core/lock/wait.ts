@@ -47,7 +47,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
   #heldBack = false;
   #outage: BackendUnavailableError | undefined;
   #outageSince = Infinity;
-  /** When the question that is still unanswered was put, and what `alarms.paused` was then. */
+  /** When the unanswered request was sent, and what `alarms.paused` was then. */
   #askedAt = Infinity;
   #pausedBefore = 0;
   /** While the server recovers from a loss of data: since when, and until when at most. That time is not part of the wait. */
@@ -136,7 +136,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
     this.cancel(() => this.#unavailable(error.message));
   }
 
-  /** A question about `key` goes to the server. Whatever was true of the last one says nothing about it. */
+  /** A request for `key` goes to the server. We forget what became of the last request, since this one may fare differently. */
   asking(key: string, now: number): void {
     this.key = key;
     this.#endGrace(now);
@@ -240,7 +240,7 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
     return nearest(this.frame, (frame) => frame.hangUp);
   }
 
-  /** It has its usual wait from the moment that it is awaited after all, or that its transaction holds another key. */
+  /** An event, or a call that nobody awaits, has no deadline. Its usual wait begins once it is awaited, or its transaction holds a key. */
   #bePatient(): void {
     const cause = unattended(this.frame);
     if (!cause && !this.#patient) return;
@@ -345,7 +345,7 @@ export function tooManyWaiters(call: Call): Error {
   return refusal(call, `${MAX_WAITERS} calls already wait for locks in this process. Shed load, or lower wait.`);
 }
 
-/** It has no stack trace, which would take most of the time that is left for the calls that can be served. */
+/** The error has no stack trace. Under overload, making those would take most of the time that the served calls need. */
 function refusal(call: Call, why: string): Error {
   const { stackTraceLimit } = Error;
   Reflect.set(Error, 'stackTraceLimit', 0);
