@@ -1,14 +1,14 @@
-import { clearTimeout, setTimeout } from '../../shared/real-time.js';
-import { ignore } from '../connection/failures.js';
 import type { Node, Question } from './node.js';
-import type { Judge, Quorum } from './quorum.js';
+import { countOf, reaches, type Judge, type Quorum } from './quorum.js';
 import type { TokenClock } from './token-clock.js';
 import { REVOKED } from './votes.lua.js';
 
 /** The share of a ttl that is left to a node whose clock runs fast. */
 const DRIFT = 0.02;
 /** How long slow nodes get when a renewal or a release needs their answers. A renewal then copies the lock to others. */
-const RENEWAL_GRACE = 100;
+const SLOW_NODE_GRACE = 100;
+
+const NO_COPY = new Error('Too few of those that answer have the lock, or can be given it.');
 
 type Vote = [granted: 1, token: number, micros: number] | [granted: 0, obstacle: string];
 
@@ -40,7 +40,7 @@ export class Attempt {
     private readonly ttl: number,
   ) {}
 
-  /** Resolves to `undefined` once a majority has both the lock and its token. It may never settle after `release`. */
+  /** Resolves to `undefined` once a majority has both the lock and its token. */
   async acquire(rank: number, grace: number): Promise<Refusal | undefined> {
     const { quorum, tokens } = this;
     const { problem } = quorum;
@@ -59,7 +59,7 @@ export class Attempt {
 
   /**
    * Resolves to whether the lock is still held. Nodes that lack it are then given a copy, so that it outlives any
-   * minority, and nodes that restart one after another. It may never settle after `release`.
+   * minority, and nodes that restart one after another.
    */
   async extend(ms: number): Promise<'held' | 'lost' | 'revoked'> {
     const { quorum } = this;
@@ -67,74 +67,51 @@ export class Attempt {
     // A copy is safe only while the grant has never expired, so an answer that comes after its end is no use.
     const lapsed = (): boolean => performance.now() >= this.since + this.ttl * (1 - DRIFT);
     const earlier = this.#lastAnswers;
-    const judge: Judge<number, 'held' | 'lost' | 'revoked' | 'short'> = (answers, last) => {
+    const judge: Judge<number, 'held' | 'lost' | 'revoked' | 'too few'> = (answers, pending) => {
       this.#lastAnswers = answers;
       if (answers.includes(REVOKED)) return 'revoked';
-      const lacking = answers.filter((answer) => answer === 0).length;
-      if (lacking > quorum.spare) return 'lost';
-      return answers.length - lacking >= quorum.majority ? 'held' : last ? 'short' : undefined;
+      if (countOf(0, answers) > quorum.spare) return 'lost';
+      if (countOf(1, answers) >= quorum.majority) return 'held';
+      return pending > 0 ? undefined : 'too few';
     };
-    const outcome = await quorum.decide(this.#renewal('extend', ms), judge, RENEWAL_GRACE);
+    const outcome = await quorum.decide(this.#renewal('extend', ms), judge, SLOW_NODE_GRACE);
     if (outcome === 'lost' || outcome === 'revoked') return outcome;
     if (lapsed()) return 'lost';
-    if (outcome === 'short') {
+    if (outcome === 'too few') {
       if (!(await quorum.agrees(this.#renewal('spread', ms), this.ttl / 3))) throw quorum.outage([NO_COPY]);
       if (lapsed()) return 'lost';
-    } else if (earlier.includes(0) || this.#lastAnswers.includes(0)) quorum.poll(this.#renewal('spread', ms), ignore);
+    } else if (earlier.includes(0) || this.#lastAnswers.includes(0)) quorum.tell(this.#renewal('spread', ms));
     this.since = Math.max(this.since, sentAt);
     return 'held';
   }
 
   /**
-   * Resolves once a majority has answered. A node that misses the release gets it when it returns. For a lock that was
-   * `granted`, it resolves to `'gone'` if so many nodes lacked it that another could have had a majority.
+   * Takes the votes back, and resolves once a majority has answered. It resolves to true if the lock was `granted`, but so
+   * many nodes lacked it that another process could have had a majority.
    */
-  async release(keepUntil = 0, granted = false): Promise<'gone' | void> {
-    const { nodes, spare } = this.quorum;
-    const mayBeGone = granted && !this.#over;
+  release(keepUntil = 0, granted = false): Promise<boolean> {
+    const { quorum } = this;
     this.#over = true;
-    if (this.#touched.size === 0) return;
-    let [lacking, unheard] = [0, nodes.length];
-    let onAnswer = ignore;
-    const heard = (lacked: boolean): void => {
-      unheard--;
-      if (lacked) lacking++;
-      onAnswer();
-    };
-    await this.quorum.onMajority((node, done, failed) => {
-      const answered = (lacked: boolean): void => (heard(lacked), done());
-      if (!this.#touched.has(node)) answered(false);
-      else this.#releaseOn(node, keepUntil, answered, (error) => (heard(false), failed(error)));
-    });
-    if (!mayBeGone) return;
-    const isDecided = (): boolean => lacking > spare || lacking + unheard <= spare;
-    if (!isDecided()) {
-      await new Promise<void>((resolve) => {
-        const timer = setTimeout(resolve, RENEWAL_GRACE);
-        onAnswer = () => void (isDecided() && resolve(clearTimeout(timer)));
-      });
-    }
-    return lacking > spare ? 'gone' : undefined;
-  }
-
-  /** It travels behind the request on the same connection, so it needn't wait for a straggler's answer. */
-  #releaseOn(node: Node, keepUntil: number, answered: (lacked: boolean) => void, failed: (error: Error) => void): void {
-    const missed = (error: Error): void => {
-      // A node that refuses a step on a sound connection may do so for good, and what it is owed would pile up.
-      if (node.problem) node.owe(this.id, () => this.#releaseOn(node, keepUntil, ignore, ignore));
-      failed(error);
-    };
-    if (node.problem) return missed(node.problem);
     const keepFor = (): number => Math.max(0, Math.ceil(keepUntil - performance.now()));
-    const encode = (): (string | number)[] => ['release', `${this.id}`, keepFor()];
-    node.send(
-      { key: this.lock, withWaiters: true, priority: 'release', encode },
-      (reply, _, repeated) => answered(reply === 0 && !repeated),
-      missed,
+    // It travels behind the request on the same connection, so it needn't wait for a straggler's vote.
+    const question: Question = {
+      key: this.lock,
+      withWaiters: true,
+      priority: 'release',
+      encode: () => ['release', `${this.id}`, keepFor()],
+    };
+    return quorum.decide<boolean, boolean>(
+      (node, lacked, failed) => {
+        if (!this.#touched.has(node)) return lacked(false);
+        // A release that ran twice finds no lock the second time.
+        node.release(this.id, question, (reply, _, repeated) => lacked(reply === 0 && !repeated), failed);
+      },
+      (lacked, pending) => granted && reaches(quorum.spare + 1, countOf(true, lacked), pending),
+      SLOW_NODE_GRACE,
     );
   }
 
-  readonly #count: Judge<Vote, 'won' | Refusal> = (votes, last) => {
+  readonly #count: Judge<Vote, 'won' | Refusal> = (votes, pending) => {
     const { majority, spare } = this.quorum;
     const obstacles = votes.flatMap((vote) => (vote[0] ? [] : [vote[1]]));
     if (votes.length - obstacles.length >= majority) {
@@ -145,8 +122,8 @@ export class Attempt {
       }
       return 'won';
     }
-    if (!last && obstacles.length <= spare) return undefined;
-    return { obstacles, conclusive: obstacles.some((one) => obstacles.filter((each) => each === one).length > spare) };
+    if (pending > 0 && obstacles.length <= spare) return undefined;
+    return { obstacles, conclusive: obstacles.some((one) => countOf(one, obstacles) > spare) };
   };
 
   #renewal(name: 'extend' | 'spread', ms: number): Question {
@@ -154,11 +131,10 @@ export class Attempt {
     return { key: this.lock, priority: 'renewal', light: true, encode: (node) => this.#touching(node, step) };
   }
 
+  /** Notes that `node` is sent the step. After the release it withdraws the step, which could bring the key back. */
   #touching(node: Node, step: string[]): string[] | undefined {
     if (this.#over) return undefined;
     this.#touched.add(node);
     return step;
   }
 }
-
-const NO_COPY = new Error('Too few of those that answer have the lock, or can be given it.');

@@ -1,6 +1,5 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
-import { LinkedQueue, type QueueItem } from '../../../core/linked-queue.js';
-import { ignore } from '../connection/failures.js';
+import { LinkedQueue } from '../../../core/linked-queue.js';
 import { pollInterval, recheckInterval, RecheckTimer, retryInterval } from '../rechecks.js';
 import type { Node } from './node.js';
 import { graceAfter, pauseAfter, type Quorum } from './quorum.js';
@@ -9,7 +8,18 @@ import type { RedlockTicket } from './redlock.ticket.js';
 /** The nodes forget a waiting process that has missed this many rechecks. */
 const MISSED_RECHECKS = 5;
 
+type WaitStep = [name: 'wait', rank: string, waiters: number, rememberFor: number];
 type WaitReply = [msUntilTurn: number, wasUnknown: 0 | 1];
+
+/** Tells the nodes who waits in this process. */
+interface Announcement {
+  /** It is made when the first node is written to. Until then, the announcement takes in every change. */
+  step?: WaitStep;
+  /** The tickets that hear from its outcome why they wait. */
+  readonly newcomers: RedlockTicket[];
+  /** Resolves once a majority has answered, or can't. */
+  settled?: Promise<void>;
+}
 
 /**
  * This process's queueing requests for one lock. Only the first contends, and only while none of them holds. The nodes
@@ -18,19 +28,14 @@ type WaitReply = [msUntilTurn: number, wasUnknown: 0 | 1];
  */
 export class LocalQueue {
   readonly #waiters = new LinkedQueue<RedlockTicket>();
-  readonly #items = new Map<RedlockTicket, QueueItem<RedlockTicket>>();
   readonly #timer = new RecheckTimer();
-  /** Those that have yet to hear why they wait. */
-  #untold: RedlockTicket[] = [];
   /** The ticket that is contending, or holds. */
   #active: RedlockTicket | undefined;
   #splits = 0;
   #outage = false;
   /** Whether the nodes may think that this process waits. */
   #announced = false;
-  /** The announcement that hasn't been written yet, and so will still take in any change. */
-  #unsent: Promise<void> | undefined;
-  #announcements = 0;
+  #latest: Announcement | undefined;
 
   /** It is in `queues`, by its lock, for as long as it has a waiter or a holder. */
   constructor(
@@ -47,21 +52,22 @@ export class LocalQueue {
   }
 
   join(ticket: RedlockTicket): void {
-    this.#items.set(ticket, this.#waiters.join(ticket));
-    if (!this.#active && this.#waiters.size === 1) return this.#contend();
-    this.#untold.push(ticket);
-    void this.#announce();
+    ticket.place = this.#waiters.join(ticket);
+    if (!this.#active && this.#waiters.size === 1) this.#contend();
+    else this.#announce().newcomers.push(ticket);
   }
 
+  /** If the nodes know of the waiter, it resolves once they have heard that it is gone. */
   leave(ticket: RedlockTicket): Promise<void> | undefined {
-    const waited = this.#unqueue(ticket);
-    const announced = waited && this.#announced ? this.#announce() : undefined;
+    const waited = ticket.place !== undefined;
+    if (waited) this.#unqueue(ticket);
+    const announcement = waited && this.#announced ? this.#announce() : undefined;
     if (ticket === this.#active) {
       this.#active = undefined;
       this.#contend();
     }
     if (!this.#active && this.#waiters.size === 0) this.#close();
-    return announced;
+    return announcement?.settled;
   }
 
   /** A node says that the lock is free for this process in `ms`. */
@@ -71,7 +77,7 @@ export class LocalQueue {
   }
 
   recheckWithin(ms: number): void {
-    this.#within(ms, () => void this.#announce(true));
+    this.#within(ms, () => this.#announce(true));
   }
 
   /** The backend is closing. */
@@ -95,7 +101,7 @@ export class LocalQueue {
         this.#splits = refusal && !refusal.conclusive ? this.#splits + 1 : 0;
         if (refusal) this.#active = undefined;
         else this.#unqueue(ticket);
-        if (this.#announced || this.#waiters.size > 0) void this.#announce();
+        if (this.#announced || this.#waiters.size > 0) this.#announce();
         this.#tell(undefined, refusal ? [ticket] : []);
       },
       (error) => {
@@ -105,37 +111,39 @@ export class LocalQueue {
     );
   }
 
-  /** Tells the nodes who waits here, and learns when to try. Resolves once a majority has answered, or can't. */
-  #announce(isRecheck = false): Promise<void> {
-    if (this.#unsent) return this.#unsent;
-    const { quorum } = this;
-    const number = ++this.#announcements;
-    let step: (string | number)[] | undefined;
-    let told: RedlockTicket[] = [];
-    const settleStep = (): (string | number)[] => {
-      if (step) return step;
-      this.#unsent = undefined;
-      this.#announced = this.#waiters.size > 0;
-      [told, this.#untold] = [this.#untold, []];
-      const rememberFor = MISSED_RECHECKS * recheckInterval(this.queues.size);
-      return (step = ['wait', `${this.#waiters.first?.rank ?? 0}`, this.#waiters.size, rememberFor]);
-    };
-    const encode = ({ server }: Node): (string | number)[] =>
-      server.wakeUps ? settleStep() : [...settleStep(), 'polls'];
-    return (this.#unsent = new Promise((resolve) => {
-      let decided = false;
-      quorum.poll<WaitReply>({ key: this.lock, withWaiters: true, encode }, ({ answers, errors }) => {
-        const failed = errors.length > quorum.spare;
-        if (!failed && answers.length < quorum.majority) return;
-        const waiting = settleStep()[2] !== 0;
-        if (waiting && !failed && number === this.#announcements) this.#plan(answers, isRecheck);
-        if (decided) return;
-        decided = true;
-        resolve();
-        if (waiting && failed) this.#failed(quorum.outage(errors), told);
-        else if (waiting) this.#tell(undefined, told);
-      });
-    }));
+  #announce(isRecheck = false): Announcement {
+    if (this.#latest && !this.#latest.step) return this.#latest;
+    const announcement: Announcement = (this.#latest = { newcomers: [] });
+    announcement.settled = new Promise((settle) => this.#send(announcement, isRecheck, settle));
+    return announcement;
+  }
+
+  /** The nodes answer with when to try. */
+  #send(announcement: Announcement, isRecheck: boolean, settle: () => void): void {
+    const step = (): WaitStep => (announcement.step ??= this.#waitStep());
+    const hasWaiters = (): boolean => step()[2] > 0;
+    const encode = ({ server }: Node): (string | number)[] => (server.wakeUps ? step() : [...step(), 'polls']);
+    let told = false;
+    this.quorum.poll<WaitReply>(
+      { key: this.lock, withWaiters: true, encode },
+      (answers) => {
+        settle();
+        if (!hasWaiters()) return;
+        if (announcement === this.#latest) this.#plan(answers, isRecheck);
+        if (!told) this.#tell(undefined, announcement.newcomers);
+        told = true;
+      },
+      (error) => {
+        settle();
+        if (hasWaiters()) this.#failed(error, announcement.newcomers);
+      },
+    );
+  }
+
+  #waitStep(): WaitStep {
+    const { first, size } = this.#waiters;
+    this.#announced = size > 0;
+    return ['wait', `${first?.rank ?? 0}`, size, MISSED_RECHECKS * recheckInterval(this.queues.size)];
   }
 
   /** Each answer is the time until that node could grant the lock. Late ones may bring a majority nearer. */
@@ -149,19 +157,18 @@ export class LocalQueue {
       quorum.checkListeners();
     if (delay > 0) this.recheckWithin(Math.min(delay, interval));
     else if (this.#splits === 0) this.#contend();
-    else this.#within(pauseAfter(this.#splits), () => (this.#active ? void this.#announce() : this.#contend()));
+    else this.#within(pauseAfter(this.#splits), () => (this.#active ? this.#announce() : this.#contend()));
   }
 
   /** A process that can't get a majority steps aside, or the nodes that it does reach would save the lock for it. */
   #failed(error: BackendUnavailableError, untold: RedlockTicket[]): void {
-    if (this.#announced)
-      this.quorum.poll({ key: this.lock, withWaiters: true, encode: () => ['wait', '0', 0] }, ignore);
+    if (this.#announced) this.quorum.tell({ key: this.lock, withWaiters: true, encode: () => ['wait', '0', 0] });
     this.#announced = false;
     this.recheckWithin(retryInterval(this.queues.size));
     this.#tell(error, untold);
   }
 
-  /** Everyone hears when an outage begins or ends. */
+  /** Tells the `untold` tickets why they wait. When an outage begins or ends, it tells every waiter. */
   #tell(error: BackendUnavailableError | undefined, untold: RedlockTicket[]): void {
     const changed = this.#outage !== (error !== undefined);
     const since = error && this.quorum.outageSince;
@@ -177,9 +184,8 @@ export class LocalQueue {
     if (this.#waiters.size > 0) this.#timer.within(ms, () => this.#waiters.first?.state === 'asking' && action());
   }
 
-  #unqueue(ticket: RedlockTicket): boolean {
-    const item = this.#items.get(ticket);
-    if (item) this.#waiters.leave(item);
-    return this.#items.delete(ticket);
+  #unqueue(ticket: RedlockTicket): void {
+    this.#waiters.leave(ticket.place!);
+    ticket.place = undefined;
   }
 }

@@ -1,6 +1,6 @@
 import type { StrategyContext } from '../../../core/strategy.js';
 import { clearTimeout, setTimeout } from '../../shared/real-time.js';
-import { Failure, ignore } from '../connection/failures.js';
+import { Failure } from '../connection/failures.js';
 import type { Greeting, Node } from './node.js';
 import type { TokenClock } from './token-clock.js';
 
@@ -30,15 +30,12 @@ export class Membership {
   async survey(): Promise<void> {
     const greetings = new Map<Node, Greeting>();
     const greet = async (node: Node): Promise<void> => {
-      const greeting = await node.greet().catch(() => this.surveySoon());
-      if (!greeting || this.#closed) return;
       try {
-        this.admit(node, greeting);
-      } catch (twin) {
-        return node.server.commands.reconnect(twin);
+        greetings.set(node, await node.greet());
+        this.#weigh(greetings);
+      } catch {
+        this.surveySoon();
       }
-      greetings.set(node, greeting);
-      this.#weigh(greetings);
     };
     await Promise.all(this.nodes.filter(({ server }) => server.commands.up).map(greet));
   }
@@ -90,7 +87,7 @@ export class Membership {
     for (const [node, { id, origin, token }] of greetings) {
       if (origin === 'founder' || (origin === 'latecomer' && token >= this.tokens.last)) continue;
       const founders = this.#founders.includes(id) ? this.#founders : '';
-      node.send({ key: this.marker, encode: () => ['settle', id, founders, `${this.tokens.last}`] }, ignore, ignore);
+      node.send({ key: this.marker, encode: () => ['settle', id, founders, `${this.tokens.last}`] });
     }
   }
 }

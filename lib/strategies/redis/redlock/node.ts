@@ -1,4 +1,5 @@
 import type { Redis } from 'ioredis';
+import { ignore } from '../../../core/caught.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { failureOfRehearsal, isRefusal, type Rehearsal } from '../connection/failures.js';
 import type { Script, Step } from '../connection/script.js';
@@ -9,7 +10,7 @@ import type { Names } from '../names.js';
 export interface Question extends Pick<Step, 'key' | 'priority' | 'light'> {
   /** Whether it touches the list of those who wait for `key`. */
   readonly withWaiters?: boolean;
-  /** Its name and arguments, asked for at the moment of sending. `undefined` withdraws it. */
+  /** Its name and arguments, asked for at the moment of sending. `undefined` withdraws it, and it then fails. */
   encode(node: Node): (string | number)[] | undefined;
 }
 
@@ -37,18 +38,21 @@ export interface NodeOptions extends Omit<ServerOptions, 'minReplicas' | 'onChan
 
 type GreetReply = [id: string, origin: Greeting['origin'], founders: string, token: number, micros: number];
 
+type Answered<R> = (reply: R, sentAt: number, repeated: boolean) => void;
+
+const WITHDRAWN = new Error('The request was withdrawn.');
+
 /** One of the independent servers. On each new connection it is greeted before it is asked anything else. */
 export class Node {
   readonly server: ServerConnection;
   /** The last greeting with which it was admitted. */
   greeting: Greeting | undefined;
-  #run = '';
-  /** Whether it writes each change to disk before it answers. */
-  #durable = false;
+  /** What the present connection found out. A `durable` server writes each change to disk before it answers. */
+  #greetStep: [name: 'greet', run: string] | [name: 'greet', run: string, durable: 1] = ['greet', ''];
   /** The generation in which it was last connected, unless it has been out of reach since. */
   #steadyGeneration: string | undefined;
   /** Releases that it may have missed, by attempt. Only attempts that were under way when it failed can be here. */
-  readonly #owed = new Map<number, () => void>();
+  readonly #owed = new Map<number, Question>();
 
   constructor(
     template: Redis,
@@ -68,11 +72,7 @@ export class Node {
     return this.server.commands.problem;
   }
 
-  send<R>(
-    question: Question,
-    answered: (reply: R, sentAt: number, repeated: boolean) => void,
-    failed: (error: BackendUnavailableError) => void,
-  ): void {
+  send<R>(question: Question, answered: Answered<R> = ignore, failed: (error: Error) => void = ignore): void {
     const { key, priority, light = false } = question;
     const { names } = this.options;
     this.server.send({
@@ -81,26 +81,36 @@ export class Node {
       helpers: question.withWaiters ? [names.helper(key, 'waiters')] : undefined,
       priority,
       light,
-      encode: () => question.encode(this),
+      encode: () => question.encode(this) ?? void failed(WITHDRAWN),
       answered: answered as Step['answered'],
       failed,
     });
   }
 
-  /** Asks it again on the present connection, since a flush ends a generation without ending a connection. */
-  greet(): Promise<Greeting> {
-    return new Promise((resolve, reject) =>
-      this.send<GreetReply>(
-        { key: this.options.names.counter, encode: () => this.#greetStep() },
-        (reply) => resolve(this.#greetingOf(reply)),
-        reject,
-      ),
-    );
+  /** Sends the release of an attempt. If the node is out of reach, the release fails, and is sent again when it returns. */
+  release(attempt: number, question: Question, answered?: Answered<number>, failed?: (error: Error) => void): void {
+    this.send(question, answered, (error) => {
+      // A node that refuses a step on a sound connection may do so for good, and what it is owed would pile up.
+      if (this.problem) this.#owed.set(attempt, question);
+      failed?.(error);
+    });
   }
 
-  /** Has `pay` called when the node is back. */
-  owe(attempt: number, pay: () => void): void {
-    this.#owed.set(attempt, pay);
+  /** Runs a step about the node itself. */
+  ask<R>(step: (string | number)[]): Promise<R> {
+    const key = this.options.names.counter;
+    return new Promise((resolve, reject) => this.send<R>({ key, encode: () => step }, resolve, reject));
+  }
+
+  /** Greets it again on the present connection, since a flush ends a generation without ending a connection. */
+  async greet(): Promise<Greeting> {
+    const reply = await this.ask<GreetReply>(this.#greetStep);
+    try {
+      return this.#admit(reply);
+    } catch (refusal) {
+      this.server.commands.reconnect(refusal);
+      throw refusal;
+    }
   }
 
   async #prepare(client: Redis, script: Script): Promise<void> {
@@ -110,32 +120,30 @@ export class Node {
       client.config('GET', 'append*').catch(unlessRefusal) as Promise<string[] | undefined>,
     ]);
     const setting = (name: string): string | undefined => config[config.indexOf(name) + 1];
-    this.#run = /^run_id:(\w+)/m.exec(info)?.[1] ?? '';
-    this.#durable = setting('appendonly') === 'yes' && setting('appendfsync') === 'always';
+    const run = /^run_id:(\w+)/m.exec(info)?.[1] ?? '';
+    const durable = setting('appendonly') === 'yes' && setting('appendfsync') === 'always';
+    this.#greetStep = durable ? ['greet', run, 1] : ['greet', run];
     const { names } = this.options;
     const keys = [names.counter, names.scratch, names.counter, names.helper(names.scratch, 'waiters')];
-    const replies = await script.run(client, keys, [['rehearse'], this.#greetStep()]);
+    const replies = await script.run(client, keys, [['rehearse'], this.#greetStep]);
     const [rehearsal, greeting] = replies as [Rehearsal | string, GreetReply | string];
     if (rehearsal !== 1) throw typeof rehearsal === 'string' ? new Error(rehearsal) : failureOfRehearsal(rehearsal);
     if (typeof greeting === 'string') throw new Error(greeting);
-    this.options.admit(this, this.#greetingOf(greeting));
+    this.#admit(greeting);
   }
 
-  #greetStep(): (string | number)[] {
-    return this.#durable ? ['greet', this.#run, 1] : ['greet', this.#run];
-  }
-
-  #greetingOf([id, origin, founders, token, micros]: GreetReply): Greeting {
-    return { id, run: this.#run, origin, founders, token, micros };
+  #admit([id, origin, founders, token, micros]: GreetReply): Greeting {
+    const greeting = { id, run: this.#greetStep[1], origin, founders, token, micros };
+    this.options.admit(this, greeting);
+    return greeting;
   }
 
   #changed(): void {
     if (this.problem) this.#steadyGeneration = undefined;
     else if (this.server.commands.up && this.#steadyGeneration !== this.greeting?.id) {
       this.#steadyGeneration = this.greeting?.id;
-      const owed = [...this.#owed.values()];
+      for (const [attempt, question] of this.#owed) this.release(attempt, question);
       this.#owed.clear();
-      for (const pay of owed) pay();
       this.options.onReturn();
     }
     this.options.onChange();

@@ -3,7 +3,6 @@ import { findingsOf } from '../../shared/findings.js';
 import { checkServers } from '../findings.js';
 import type { Names } from '../names.js';
 import { describeHolder, holdersToRevoke, Listing, type StoredHolder } from '../operating.js';
-import type { Node } from './node.js';
 import type { Judge, Quorum } from './quorum.js';
 
 /** How long slow nodes get when their answers would show whether someone holds. */
@@ -18,6 +17,11 @@ interface Copy {
   readonly id: string;
   readonly process: string | undefined;
   readonly endsAt: number;
+}
+
+interface StoredState {
+  readonly holders: StoredHolder[];
+  readonly waiting: number;
 }
 
 /** What an operator does: inspect, list, revoke and check. */
@@ -35,10 +39,14 @@ export class Operations implements Operating {
   /** Each lock is on a majority, so any majority that has lost no data knows of them all. */
   async list(prefix: string, limit: number): Promise<ListedLock[]> {
     const listing = new Listing(this.names, prefix, limit, (key) => this.inspect(key));
-    const scan = (node: Node): Promise<void> => this.#assertVotes(node).then(() => listing.scan(node.server));
-    await this.quorum
-      .onMajority((node, done, failed) => void scan(node).then(done, failed))
-      .finally(() => listing.stop());
+    const scanned = this.quorum.decide<void, true>(
+      (node, done, failed) => {
+        const scan = node.ask(['votes']).then(() => listing.scan(node.server));
+        scan.then(done, failed);
+      },
+      () => true,
+    );
+    await scanned.finally(() => listing.stop());
     return listing.mostContended();
   }
 
@@ -48,7 +56,7 @@ export class Operations implements Operating {
     const chosen = holdersToRevoke(key, lock, (await this.#read(lock)).holders, token);
     for (const [, , each, owner] of chosen) {
       const step = ['revoke', `${each}`, ...owner.split(/:(.*)/s, 2)];
-      await this.quorum.agrees({ key: lock, withWaiters: true, encode: () => step }, 0);
+      await this.quorum.agrees({ key: lock, withWaiters: true, encode: () => step });
     }
     return chosen.map(([, , each]) => each);
   }
@@ -60,7 +68,7 @@ export class Operations implements Operating {
     const withoutVote = nodes
       .filter(({ problem }) => !problem)
       .map((node) =>
-        this.#assertVotes(node).then(
+        node.ask(['votes']).then(
           () => [],
           ({ message }: Error) => [findingsOf('nodes')('warning', message, remedy)],
         ),
@@ -68,18 +76,13 @@ export class Operations implements Operating {
     return (await Promise.all([checkServers(nodes.map(({ server }) => server)), ...withoutVote])).flat();
   }
 
-  #assertVotes(node: Node): Promise<unknown> {
-    return new Promise((votes, failed) =>
-      node.send({ key: this.names.counter, encode: () => ['votes'] }, votes, failed),
-    );
-  }
-
   /** A holder is whoever has the key on a majority, or may have, counting the nodes that don't answer. */
-  #read(lock: string): Promise<{ holders: StoredHolder[]; waiting: number }> {
-    const { majority } = this.quorum;
-    const judge: Judge<InspectReply, { holders: StoredHolder[]; waiting: number }> = (answers, last, unheard) => {
+  #read(lock: string): Promise<StoredState> {
+    const { majority, nodes } = this.quorum;
+    const judge: Judge<InspectReply, StoredState> = (answers, pending) => {
+      const unheard = nodes.length - answers.length;
       const grants = byGrant(answers.flatMap(copyOf)).filter(({ length }) => length + unheard >= majority);
-      if (!last && grants.some(({ length }) => length < majority)) return undefined;
+      if (pending > 0 && grants.some(({ length }) => length < majority)) return undefined;
       return {
         holders: grants.map((copies) => holderWith(copies, majority)),
         waiting: Math.max(...answers.map(([waiting]) => waiting)),

@@ -44,6 +44,12 @@ local function quarantine()
   end
 end
 
+-- Fails the step, with the reason as its reply, unless this node has a vote.
+local function assertVote()
+  local refusal = quarantine()
+  if refusal then error(refusal, 0) end
+end
+
 local counter, counterRaised
 
 local function lastToken()

@@ -1,17 +1,13 @@
-import { backOff } from '../../../core/server/back-off.js';
 import { BackendUnavailableError } from '../../../core/errors.js';
-import { afterSilence, nextTick } from '../../shared/real-time.js';
+import { backOff } from '../../../core/server/back-off.js';
+import { afterSilence } from '../../shared/real-time.js';
 import type { Node, Question } from './node.js';
 
-/** The state of one question to all nodes. */
-export interface Tally<R> {
-  readonly answers: R[];
-  readonly errors: BackendUnavailableError[];
-  pending: number;
-}
+/** Takes the place of a question where a node needs more than one plain step. It calls `answered` or `failed`, once. */
+type Task<R> = (node: Node, answered: (answer: R) => void, failed: (error: Error) => void) => void;
 
-/** Gives the outcome, or `undefined` to hear more answers. It must give one if these are the `last`. */
-export type Judge<R, T> = (answers: R[], last: boolean, unheard: number) => T | undefined;
+/** Gives the outcome, or `undefined` to hear more answers. It must give an outcome once no answer is `pending`. */
+export type Judge<R, T> = (answers: R[], pending: number) => T | undefined;
 
 /** Puts questions to all nodes at once. */
 export class Quorum {
@@ -52,81 +48,76 @@ export class Quorum {
     });
   }
 
-  /** Calls `news` after each answer or failure, at least once, and never before this returns. */
-  poll<R>(question: Question, news: (tally: Tally<R>) => void): void {
-    const tally: Tally<R> = { answers: [], errors: [], pending: 0 };
-    for (const node of this.nodes) {
-      if (node.problem) {
-        tally.errors.push(node.problem);
-        continue;
-      }
-      tally.pending++;
-      node.send<R>(
-        question,
-        (answer) => {
-          tally.pending--;
-          tally.answers.push(answer);
-          news(tally);
-        },
-        (error) => {
-          tally.pending--;
-          tally.errors.push(error);
-          news(tally);
-        },
-      );
-    }
-    if (tally.errors.length > this.spare) nextTick(() => news(tally));
+  /** Sends a step whose answers nobody needs. */
+  tell(question: Question): void {
+    for (const node of this.nodes) node.send(question);
   }
 
   /**
-   * Rejects as soon as no majority can answer. Once one has, `judge` is asked after each answer. If it wants more, the
-   * other nodes get `grace` ms, so that a frozen one holds nothing up for longer.
+   * Calls `heard` once a majority has answered, and again whenever another node answers or fails. If too many nodes fail
+   * for that, it calls `failed` instead, once.
    */
-  decide<R, T>(question: Question, judge: Judge<R, T>, grace = 0): Promise<T> {
-    return new Promise((resolve, reject) => {
-      let decided = false;
-      let endGrace: (() => void) | undefined;
-      const consider = ({ answers }: Tally<R>, last: boolean): void => {
-        const outcome = judge(answers, last, this.nodes.length - answers.length);
-        if (outcome === undefined) return;
-        decided = true;
-        endGrace?.();
-        resolve(outcome);
-      };
-      this.poll<R>(question, (tally) => {
-        if (decided) return;
-        if (tally.errors.length > this.spare) {
-          decided = true;
-          reject(this.outage(tally.errors));
-        } else if (tally.answers.length >= this.majority) {
-          consider(tally, tally.pending === 0);
-          if (!decided) endGrace ??= afterSilence(grace, () => decided || consider(tally, true));
-        }
-      });
-    });
+  poll<R>(
+    question: Question | Task<R>,
+    heard: (answers: R[], pending: number) => void,
+    failed: (error: BackendUnavailableError) => void,
+  ): void {
+    const answers: R[] = [];
+    const errors: Error[] = [];
+    const report = (): void => {
+      if (answers.length >= this.majority) heard(answers, this.nodes.length - answers.length - errors.length);
+    };
+    const onAnswer = (answer: R): void => {
+      answers.push(answer);
+      report();
+    };
+    const onError = (error: Error): void => {
+      errors.push(error);
+      if (errors.length === this.spare + 1) failed(this.problem ?? this.outage(errors));
+      else report();
+    };
+    for (const node of this.nodes) {
+      if (typeof question === 'function') question(node, onAnswer, onError);
+      else node.send(question, onAnswer, onError);
+    }
   }
 
-  /** Starts a task on each node. Resolves once a majority of them is done, and rejects once that can't happen. */
-  onMajority(task: (node: Node, done: () => void, failed: (error: Error) => void) => void): Promise<void> {
+  /**
+   * Polls until `judge` gives an outcome. If a majority's answers are not enough for it, the other nodes get `grace` ms,
+   * so that a frozen one holds nothing up for longer.
+   */
+  decide<R, T>(question: Question | Task<R>, judge: Judge<R, T>, grace = 0): Promise<T> {
     return new Promise((resolve, reject) => {
-      const errors: Error[] = [];
-      let count = 0;
-      const done = (): void => void (++count === this.majority && resolve());
-      const failed = (error: Error): void =>
-        void (errors.push(error) === this.spare + 1 && reject(this.outage(errors)));
-      for (const node of this.nodes) task(node, done, failed);
+      let outcome: T | undefined;
+      let endGrace: (() => void) | undefined;
+      const consider = (answers: R[], pending: number): void => {
+        if (outcome !== undefined) return;
+        outcome = judge(answers, pending);
+        if (outcome === undefined) {
+          endGrace ??= afterSilence(grace, () => consider(answers, 0));
+        } else {
+          endGrace?.();
+          resolve(outcome);
+        }
+      };
+      this.poll(question, consider, reject);
     });
   }
 
   /** Resolves to whether a majority answered 1. */
-  agrees(question: Question, grace: number): Promise<boolean> {
-    const judge: Judge<number, boolean> = (answers, last) => {
-      const ayes = answers.filter((answer) => answer === 1).length;
-      if (ayes >= this.majority) return true;
-      return last || answers.length - ayes > this.spare ? false : undefined;
-    };
-    return this.decide(question, judge, grace);
+  agrees(question: Question, grace = 0): Promise<boolean> {
+    return this.decide(question, (answers, pending) => reaches(this.majority, countOf(1, answers), pending), grace);
   }
+}
+
+export function countOf<T>(wanted: T, answers: readonly T[]): number {
+  return answers.reduce((count, answer) => (answer === wanted ? count + 1 : count), 0);
+}
+
+/** Whether `count` reaches `goal`, or `undefined` while the answers that are pending could still decide that. */
+export function reaches(goal: number, count: number, pending: number): boolean | undefined {
+  if (count >= goal) return true;
+  return count + pending < goal ? false : undefined;
 }
 
 /** How long slow nodes get when the others disagree. It grows, in case their votes are the only way to a majority. */

@@ -84,7 +84,7 @@ export class Records {
 
   /** The latest record of each field that the nodes have. It changes nothing, so it may show a change that is under way. */
   async list(): Promise<[field: string, record: string][]> {
-    const judge: Judge<Register[], Register[]> = (replies, last) => (last ? replies.flat() : undefined);
+    const judge: Judge<Register[], Register[]> = (replies, pending) => (pending > 0 ? undefined : replies.flat());
     const registers = await this.quorum.decide(
       { key: this.hash, encode: () => ['records'] },
       judge,
@@ -103,14 +103,14 @@ export class Records {
 
   /** Resolves to `null` if a rival has a higher ballot. */
   async #prepare(field: string, ballot: number): Promise<Reading | null> {
-    const judge: Judge<Reply, Reply[] | null> = (replies, last) => {
+    const judge: Judge<Reply, Reply[] | null> = (replies, pending) => {
       const highest = Math.max(...replies.map(([promised]) => promised));
       this.#ballot = Math.max(this.#ballot, highest);
       if (highest >= ballot) return null;
       // A node that lost data may have been the only link to the last write's majority, so the others are heard too.
       // If they stay silent, what it forgot is older than its quarantine, and a range of ids reserved so long ago has passed.
       const intact = replies.filter((reply) => reply[3] === 1).length;
-      return intact >= this.quorum.majority || last ? [...replies] : undefined;
+      return intact >= this.quorum.majority || pending === 0 ? [...replies] : undefined;
     };
     const replies = await this.quorum.decide(
       this.#question(['prepare', field, `${ballot}`]),

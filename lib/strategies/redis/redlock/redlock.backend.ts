@@ -105,7 +105,7 @@ export class RedlockBackend implements Backend, TicketHost {
 
   async ping(): Promise<void> {
     this.quorum.checkListeners();
-    await this.quorum.agrees({ key: this.#names.counter, encode: () => ['ping'] }, 0);
+    await this.quorum.agrees({ key: this.#names.counter, encode: () => ['ping'] });
   }
 
   updateSlot(slot: number, change: RecordChange): Promise<void> {

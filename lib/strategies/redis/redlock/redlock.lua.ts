@@ -18,8 +18,7 @@ end
 -- Promises to ignore lower ballots. Returns { the ballot promised before, the accepted one, its state, intact, now }.
 -- A register is intact, 1, on a founder, and once it has been written in this generation.
 function steps.prepare(hash, field, ballot)
-  local refusal = quarantine()
-  if refusal then return refusal end
+  assertVote()
   local promised, accepted, written, state = parseRegister(call('HGET', hash, field))
   if tonumber(ballot) > promised then setRegister(hash, field, ballot, accepted, written, state) end
   return { promised, tonumber(accepted), state, tonumber(written) == since and 1 or 0, now() }
@@ -35,8 +34,7 @@ end
 
 -- Returns { field, the accepted ballot, its state } for each register that has a state.
 function steps.records(hash)
-  local refusal = quarantine()
-  if refusal then return refusal end
+  assertVote()
   local fields, registers = call('HGETALL', hash), {}
   for index = 1, #fields, 2 do
     local _, accepted, _, state = parseRegister(fields[index + 1])

@@ -1,7 +1,8 @@
+import { ignore } from '../../../core/caught.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
+import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
 import { clearTimeout, setTimeout } from '../../shared/real-time.js';
-import { ignore } from '../connection/failures.js';
 import { retryInterval } from '../rechecks.js';
 import { TicketBase } from '../ticket-base.js';
 import type { Attempt, Refusal } from './attempt.js';
@@ -23,10 +24,10 @@ export interface TicketHost {
 
 /** One request for one lock. If it queues, its local queue tells it when to try. */
 export class RedlockTicket extends TicketBase {
+  /** Its place in its local queue, while it waits. */
+  place: QueueItem<RedlockTicket> | undefined;
   #attempt: Attempt | undefined;
   #timer: NodeJS.Timeout | undefined;
-  /** Each settles a renewal that is under way. */
-  #renewals: (() => void)[] = [];
 
   constructor(
     private readonly host: TicketHost,
@@ -68,7 +69,6 @@ export class RedlockTicket extends TicketBase {
    * job. A rival takes its votes back, whereas a holder whose other nodes are out of reach is met again and again.
    */
   tryOnce(splits = 0, met: readonly string[] = [], sightings = 0): void {
-    const again = (delay: number, next: () => void): void => void (this.#timer = setTimeout(next, delay));
     this.contend(
       graceAfter(sightings),
       (refusal) => {
@@ -76,10 +76,10 @@ export class RedlockTicket extends TicketBase {
         const { obstacles, conclusive } = refusal;
         const seen = obstacles.some((obstacle) => met.includes(obstacle)) ? sightings + 1 : 1;
         if (conclusive || seen === MAX_SIGHTINGS || splits === MAX_SPLITS) return this.deny();
-        again(pauseAfter(splits + 1), () => this.tryOnce(splits + 1, obstacles, seen));
+        this.#timer = setTimeout(() => this.tryOnce(splits + 1, obstacles, seen), pauseAfter(splits + 1));
       },
       (error) => {
-        again(retryInterval(1), () => this.tryOnce());
+        this.#timer = setTimeout(() => this.tryOnce(), retryInterval(1));
         this.observer.failed(error, this.host.quorum.outageSince);
       },
     );
@@ -96,48 +96,43 @@ export class RedlockTicket extends TicketBase {
     this.observer.lost('revoked');
   }
 
-  release(): Promise<'gone' | void> {
-    const attempt = this.#attempt;
-    const released = attempt
-      ?.release(this.kept ? this.keepUntil : 0, this.state === 'granted')
-      .catch(this.#releaseFailed);
-    if (this.state === 'released') return released ?? Promise.resolve();
-    this.stop();
-    if (attempt) this.host.untrack(attempt);
-    const left = this.host.left(this);
-    return released ?? left ?? Promise.resolve();
+  async release(): Promise<'gone' | void> {
+    const released = this.#attempt?.release(this.kept ? this.keepUntil : 0, this.state === 'granted');
+    const left = this.state === 'released' ? undefined : this.#leave();
+    try {
+      if (await (released ?? left)) return 'gone';
+    } catch (error) {
+      if (this.isReleaseWorthRepeating()) throw error;
+    }
   }
 
   /** Stops its timers and its reports to the observer, and leaves the nodes as they are. */
   stop(): void {
     this.state = 'released';
     clearTimeout(this.#timer);
-    for (const settle of this.#renewals) settle();
   }
 
-  protected extend(): Promise<void> {
-    if (this.state !== 'granted') return Promise.resolve();
-    return new Promise((resolve, reject) => {
-      this.#renewals.push(resolve);
-      this.#renew()
-        .then(resolve, reject)
-        .finally(() => (this.#renewals = this.#renewals.filter((each) => each !== resolve)));
-    });
-  }
-
-  protected override renewalFailed(error: BackendUnavailableError): void {
-    this.outageSince = this.host.quorum.outageSince;
-    super.renewalFailed(error);
-  }
-
-  async #renew(): Promise<void> {
+  protected async extend(): Promise<void> {
+    if (this.state !== 'granted') return;
     const attempt = this.#attempt!;
     const { ttl } = this.request;
-    const outcome = await attempt.extend(Math.max(ttl, this.keepFor));
-    if (this.state !== 'granted') return;
-    if (outcome === 'held') this.observer.held(attempt.token, attempt.since, ttl);
-    else if (outcome === 'revoked') this.revoked();
-    else this.observer.lost();
+    try {
+      const outcome = await attempt.extend(Math.max(ttl, this.keepFor));
+      if (this.state !== 'granted') return;
+      if (outcome === 'held') this.observer.held(attempt.token, attempt.since, ttl);
+      else if (outcome === 'revoked') this.revoked();
+      else this.observer.lost();
+    } catch (error) {
+      this.outageSince = this.host.quorum.outageSince;
+      // A release makes the renewals that it withdraws fail, which is no outage.
+      if (this.state === 'granted') throw error;
+    }
+  }
+
+  #leave(): Promise<void> | undefined {
+    this.stop();
+    if (this.#attempt) this.host.untrack(this.#attempt);
+    return this.host.left(this);
   }
 
   #retreat(attempt: Attempt): void {
@@ -145,8 +140,4 @@ export class RedlockTicket extends TicketBase {
     this.host.untrack(attempt);
     attempt.release().catch(ignore);
   }
-
-  readonly #releaseFailed = (error: unknown): void => {
-    if (this.isReleaseWorthRepeating()) throw error;
-  };
 }

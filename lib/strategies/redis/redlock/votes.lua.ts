@@ -6,8 +6,7 @@ export const VOTES = `
 -- Returns { 0, what is in the way } or { 1, token, clock }. The token is the proposed one if that has been recorded.
 -- Otherwise it is a higher one, which the caller must write back.
 function steps.acquire(lock, id, ttl, proposed, rank)
-  local refusal = quarantine()
-  if refusal then return refusal end
+  assertVote()
   local value = call('GET', lock)
   if not value then
     if offer(lock, 0, rank) then return { 0, 'a waiter' } end
@@ -64,8 +63,7 @@ end
 
 -- Returns { how many wait }, followed by the lock's value and when it ends, if it has one.
 function steps.inspect(lock)
-  local refusal = quarantine()
-  if refusal then return refusal end
+  assertVote()
   local value = call('GET', lock)
   if not value then return { countWaiting(lock) } end
   return { countWaiting(lock), string.sub(value, 1, 500), now() + call('PTTL', lock) }

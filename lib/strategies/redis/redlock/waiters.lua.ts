@@ -65,8 +65,7 @@ function steps.wait(lock, rank, count, ms, polls)
     if forget(lock, caller) == 1 and not call('GET', lock) then offer(lock, 0) end
     return { 0, 0 }
   end
-  local refusal = quarantine()
-  if refusal then return refusal end
+  assertVote()
   local waiters = helper(lock, 'waiters')
   local isNew = remember(lock, { process = caller, rank = tonumber(rank), count = count, goneAt = now() + ms, polls = polls })
   if call('PTTL', waiters) < ms then call('PEXPIRE', waiters, whole(ms)) end

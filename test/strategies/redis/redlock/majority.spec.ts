@@ -154,6 +154,13 @@ describe('votes', () => {
     expect(await valuesOf(nodes, 'lock:key')).toEqual([null, null, null]);
   });
 
+  test('a renewal that its release withdraws still settles, and keeps nothing', async () => {
+    const nodes = await startNodes(3);
+    const { ticket } = await (await appOn(nodes)).grant('key');
+    expect(await Promise.all([ticket.keep(50_000), ticket.release()])).toEqual([undefined, undefined]);
+    await until(async () => !(await valuesOf(nodes, 'lock:key')).some(Boolean), 5000);
+  });
+
   test('a node that missed the release is cleaned when it returns', async () => {
     const nodes = await startNodes(3);
     const { app, proxies } = await appThroughProxies(nodes, { lock: { ttl: '60s' } });

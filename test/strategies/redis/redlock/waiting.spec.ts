@@ -76,6 +76,19 @@ test('a waiter whose wake-up is lost gets in at its next look, and the listeners
   await until(() => proxies.every(({ connections }) => connections.some(({ listens }) => listens)), 6000);
 });
 
+test('over a slow link, which sends steps at once, the waiters of many keys all go on rechecking', async () => {
+  const { app, proxies } = await appThroughProxies(nodes);
+  for (const proxy of proxies) proxy.delay = 2;
+  // The first round trips may have been quick, and a connection remembers that.
+  for (const proxy of proxies) proxy.reset();
+  for (let n = 0; n < 50; n++) await until(() => app.inspect(key));
+  const taken = Array.from({ length: 32 }, (_, n) => `${key}-${n}`);
+  // Another client's locks end without a wake-up.
+  await Promise.all(nodes.flatMap(({ admin }) => taken.map((each) => admin.set(`lock:${each}`, 'other', 'PX', 1000))));
+  const calls = taken.map((each) => app.withLock(each, () => each, { wait: '5s' }).catch(({ code }) => code));
+  expect(await Promise.all(calls)).toEqual(taken);
+});
+
 test('dead waiters are cleared while the key stays held', async () => {
   const app = await appOn(nodes);
   await app.acquire(key);
