@@ -5,7 +5,7 @@ import { safeLogger, type DistributedLogger } from './logger.js';
 import { Alarms } from './server/alarms.js';
 import { ConnectedStrategy } from './server/connected-strategy.js';
 import { connectInBackground, connectOnce } from './server/connecting.js';
-import { prepareIds, type Ids, type PreparedIds } from './snowflake/ids.js';
+import { ReservedIds, type Ids } from './snowflake/ids.js';
 import { slotsOf } from './snowflake/slot-store.js';
 import type { Strategy } from './strategy.js';
 import { inTurns } from './turns.js';
@@ -39,7 +39,7 @@ export class Runtime {
       strategies.set(name, new ConnectedStrategy(name, definition, undefined, alarms, logger));
     const locker = new Locker(strategies, settings.lock, alarms, inTurns, settings.namespace);
     locker.settings({}); // Refuses defaults that the strategy can't serve.
-    const ids = prepareIds(settings.snowflake, { logger, connectTimeout: settings.connectTimeout });
+    const ids = new ReservedIds(settings.snowflake, settings.connectTimeout, logger);
     const runtime = new Runtime(locker, ids, settings.shutdownTimeout, settings);
     runtime.#connect = () => runtime.#connectAll(settings, ids, logger);
     strategies.get('default')!.onDataLoss.add(() => ids.renew());
@@ -82,7 +82,7 @@ export class Runtime {
 
   async #connectAll(
     settings: DistributedSettings,
-    ids: PreparedIds,
+    ids: ReservedIds,
     logger: Required<DistributedLogger>,
   ): Promise<void> {
     const { namespace, lock, snowflake, connectTimeout } = settings;

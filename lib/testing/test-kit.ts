@@ -1,4 +1,3 @@
-import { randomInt } from 'node:crypto';
 import { types } from 'node:util';
 import type { DistributedOptions } from '../core/distributed.options.js';
 import { InvalidLockKeyError } from '../core/errors.js';
@@ -9,15 +8,12 @@ import { checkLockOptions, DEFAULT_OPTIONS } from '../core/lock/lock.options.js'
 import { LockService } from '../core/lock.service.js';
 import { duration, flag, invalid, optionsOf } from '../core/option-checks.js';
 import { Runtime } from '../core/runtime.js';
-import { systemClock } from '../core/snowflake/clock.js';
-import { Generator, SPREAD } from '../core/snowflake/generator.js';
-import { predictableIds, type Ids } from '../core/snowflake/ids.js';
-import { shuttingDown } from '../core/snowflake/reservation.js';
-import { snowflakeSettings, type SnowflakeSettings } from '../core/snowflake/snowflake.options.js';
-import { SnowflakeService } from '../core/snowflake/snowflake.service.js';
+import { snowflakeSettings } from '../core/snowflake/snowflake.options.js';
+import type { SnowflakeService } from '../core/snowflake/snowflake.service.js';
 import type { Tick } from '../core/ticks/job.js';
 import { decoratedMethodsOf } from '../nest/decorators/decorated-methods.js';
 import { jobOf } from '../nest/decorators/once-per-tick.decorator.js';
+import { idsFromClock, predictableIds } from './test-ids.js';
 import { TestLocker } from './test-locker.js';
 
 /** As in `DistributedModule.forRoot`, except that `shutdownTimeout` is 0 by default. */
@@ -102,21 +98,6 @@ export class DistributedTestKit {
   close(): Promise<void> {
     return this.runtime.close();
   }
-}
-
-/** With no server to reserve a worker slot on, a random one keeps apart the test files that run side by side. */
-function idsFromClock({ layout, pool }: SnowflakeSettings): Ids {
-  const slot = pool.first + randomInt(Math.min(pool.count, 2 ** 32));
-  const source = { runningLow() {}, refusal: shuttingDown };
-  const options = { onClockRollback: 'continue', firstSequence: randomInt(SPREAD) } as const;
-  const generator = new Generator(layout, systemClock, source, options);
-  // An earlier kit may have used this very millisecond.
-  generator.assign({ slot, floor: Date.now(), mark: Infinity });
-  return {
-    service: new SnowflakeService(layout, generator),
-    status: () => ({ healthy: generator.room > 0, ...layout.splitSlot(slot) }),
-    stop: async () => generator.revoke(),
-  };
 }
 
 /** Makes the decorated methods of an object made with `new` work, on `kit` or on a kit of its own. Returns the object. */

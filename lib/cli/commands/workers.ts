@@ -1,5 +1,5 @@
-import type { Layout } from '../../core/snowflake/layout.js';
-import { clash, decodeLayouts, describeLayout, LAYOUTS_SLOT, readLayout } from '../../core/snowflake/layout-watch.js';
+import { Layout } from '../../core/snowflake/layout.js';
+import { clash, decodeLayouts, LAYOUTS_SLOT } from '../../core/snowflake/layout-watch.js';
 import { decode, isFree } from '../../core/snowflake/slot-record.js';
 import { snowflakeSettings } from '../../core/snowflake/snowflake.options.js';
 import type { Backend } from '../../core/strategy.js';
@@ -45,7 +45,7 @@ export async function showWorkers(flags: CommonFlags): Promise<number> {
   const clashes = others.filter(([, layout]) => clash(first![1], layout));
   for (const [slot, layout] of clashes) {
     note(
-      `Slot ${first![0]} has ${describeLayout(first![1])}, but slot ${slot} has ${describeLayout(layout)}. ` +
+      `Slot ${first![0]} has ${first![1].describe()}, but slot ${slot} has ${layout.describe()}. ` +
         `${clash(first![1], layout)} Give all instances the same snowflake.epoch and snowflake.bits.`,
     );
   }
@@ -55,7 +55,7 @@ export async function showWorkers(flags: CommonFlags): Promise<number> {
 /** Also gives each layout that is in use, with one slot that has it. */
 async function readWorkers(backend: Backend, own: Layout): Promise<{ workers: Worker[]; layouts: [number, Layout][] }> {
   const recorded = decodeLayouts((await readSlot(backend, LAYOUTS_SLOT)).stored) ?? [];
-  const slots = Math.max(own.slots, ...recorded.map(({ layout }) => readLayout(layout)!.slots));
+  const slots = Math.max(own.slots, ...recorded.map(({ layout }) => layout.slots));
   if (slots > MAX_SLOTS) note(`The layout has ${slots} slots. Only the first ${MAX_SLOTS} are read.`);
   const workers: Worker[] = [];
   const layouts = new Map<string | undefined, [number, Layout]>();
@@ -67,7 +67,7 @@ async function readWorkers(backend: Backend, own: Layout): Promise<{ workers: Wo
       if (stored === undefined) continue;
       const [slot, record] = [from + index, decode(stored)];
       const holder = record?.holder;
-      const layout = readLayout(holder?.layout);
+      const layout = Layout.fromText(holder?.layout);
       const state = !record ? 'unreadable' : !holder ? 'free' : isFree(record, now) ? 'expired' : 'held';
       if (layout && state === 'held') layouts.set(holder!.layout, [slot, layout]);
       workers.push({

@@ -4,52 +4,34 @@ import type { StrategyContext } from '../strategy.js';
 import type { Clock } from './clock.js';
 import { Layout } from './layout.js';
 import { isFree, isUnrenewed, type SlotHolder } from './slot-record.js';
-import { POLL_INTERVAL, shuffledBatches } from './slot-search.js';
-import type { SlotStore } from './slot-store.js';
+import { POLL_INTERVAL, type SlotReading, type SlotStore } from './slot-store.js';
 
 /** Where the layouts in use are recorded. No layout has this slot, so no instance of any version takes it for one. */
 export const LAYOUTS_SLOT = -1;
 
 /** A layout that was used on these slots, and the slot of one instance that used it. See docs/formats.md. */
 interface RecordedLayout {
-  readonly layout: string;
+  readonly layout: Layout;
   readonly slot: number;
 }
 
 const VERSION = 1;
-const WRITTEN = /^(\d{1,15}):(\d\d?)\/(\d\d?)\/(\d\d?)\/(\d\d?)$/;
-
-/** Such as `'1514736000000:41/5/5/12'`. */
-export function writeLayout({ epoch, bits }: Layout): string {
-  return `${epoch}:${bits.timestamp}/${bits.datacenter}/${bits.worker}/${bits.sequence}`;
-}
-
-export function readLayout(text: unknown): Layout | undefined {
-  const fields = typeof text === 'string' && WRITTEN.exec(text)?.slice(1).map(Number);
-  if (!fields) return undefined;
-  const [epoch, timestamp, datacenter, worker, sequence] = fields as [number, number, number, number, number];
-  return new Layout(epoch, { timestamp, datacenter, worker, sequence });
-}
 
 /** Gives `undefined` for text that isn't a record of this version, which is then left alone. */
 export function decodeLayouts(stored: string | undefined): RecordedLayout[] | undefined {
   if (stored === undefined) return [];
   try {
-    const { v, layouts } = JSON.parse(stored) as { v: unknown; layouts: RecordedLayout[] };
-    const valid = v === VERSION && layouts.every(({ layout, slot }) => readLayout(layout) && Number.isInteger(slot));
-    return valid ? layouts : undefined;
+    const { v, layouts } = JSON.parse(stored) as { v: unknown; layouts: { layout: unknown; slot: number }[] };
+    const entries = layouts.map(({ layout, slot }) => ({ layout: Layout.fromText(layout), slot }));
+    const valid = v === VERSION && entries.every(({ layout, slot }) => layout && Number.isInteger(slot));
+    return valid ? (entries as RecordedLayout[]) : undefined;
   } catch {
     return undefined;
   }
 }
 
-export function encodeLayouts(layouts: readonly RecordedLayout[]): string {
-  return JSON.stringify({ v: VERSION, layouts });
-}
-
-export function describeLayout({ epoch, bits }: Layout): string {
-  const widths = `${bits.timestamp}/${bits.datacenter}/${bits.worker}/${bits.sequence}`;
-  return `epoch ${new Date(epoch).toISOString()} and bits ${widths}`;
+export function encodeLayouts(entries: readonly RecordedLayout[]): string {
+  return JSON.stringify({ v: VERSION, layouts: entries.map(({ layout, slot }) => ({ layout: layout.text, slot })) });
 }
 
 /** More timestamp bits alone change no id. */
@@ -78,35 +60,33 @@ interface Sighting {
  * an instance that agrees with the others finds that out with one read.
  */
 export class LayoutWatch {
-  readonly #written: string;
   readonly #warnedOf = new Set<string>();
   /** Holders that we have waited for in vain. If the server's clock has stepped back, they still seem to have their slots. */
   readonly #gone: SlotHolder[] = [];
 
   constructor(
     private readonly layout: Layout,
+    private readonly store: SlotStore,
     private readonly clock: Clock,
     private readonly logger: StrategyContext['logger'],
-  ) {
-    this.#written = writeLayout(layout);
-  }
+  ) {}
 
   /**
    * Records our layout, and throws if it can collide with a running instance's. Of two that start together, the later
    * one finds the earlier in the record. It resolves to `false` after it has waited for an instance that turned out to
    * have stopped: the caller must then renew its slot and ask again.
    */
-  async admit(store: SlotStore, ownSlot: number, log: (message: string) => void): Promise<boolean> {
-    for (const entry of await this.#record(store, ownSlot)) {
-      const seen = await this.#findHolder(store, entry);
-      if (!seen || !canCollide(this.layout, readLayout(entry.layout)!)) {
+  async admit(ownSlot: number, log: (message: string) => void): Promise<boolean> {
+    for (const entry of await this.#record(ownSlot)) {
+      const seen = await this.#findHolder(entry);
+      if (!seen || !canCollide(this.layout, entry.layout)) {
         this.#warn(entry.layout, seen);
         continue;
       }
       const { owner, lease } = seen.holder;
       log(`Waiting up to ${lease} ms to see whether ${show(owner)}, which has another id layout, is still running.`);
-      if (!(await this.#isRenewed(store, seen))) return false;
-      await this.#replace(store, { layout: this.#written, slot: ownSlot }, undefined);
+      if (!(await this.#isRenewed(entry.layout, seen))) return false;
+      await this.#replace({ layout: this.layout, slot: ownSlot }, []);
       throw new InvalidOptionsError(
         `${this.#describe(entry.layout, seen)} To change the layout before any id is stored, stop the others first.`,
       );
@@ -115,12 +95,11 @@ export class LayoutWatch {
   }
 
   /** Repeats the check every minute until the store is closed. An instance that is running only warns. */
-  async keepWatching(store: SlotStore, ownSlot: () => number): Promise<void> {
-    for (;;) {
-      await store.pause(INTERVAL);
+  async keepWatching(ownSlot: () => number): Promise<void> {
+    while (!this.store.closed) {
       try {
-        for (const entry of await this.#record(store, ownSlot()))
-          this.#warn(entry.layout, await this.#findHolder(store, entry));
+        await this.store.pause(INTERVAL);
+        for (const entry of await this.#record(ownSlot())) this.#warn(entry.layout, await this.#findHolder(entry));
       } catch {
         // The slot's renewal reports the outage.
       }
@@ -128,12 +107,23 @@ export class LayoutWatch {
   }
 
   /** Adds our layout to the record if it is missing, and resolves to the others. */
-  #record(store: SlotStore, ownSlot: number): Promise<RecordedLayout[]> {
-    return store.updateText(LAYOUTS_SLOT, (stored) => {
+  #record(ownSlot: number): Promise<RecordedLayout[]> {
+    const { layout } = this;
+    return this.store.updateText(LAYOUTS_SLOT, (stored) => {
       const all = decodeLayouts(stored);
-      const answer = all?.filter(({ layout }) => layout !== this.#written) ?? [];
-      if (answer.length !== all?.length) return { answer };
-      return { write: encodeLayouts([...all, { layout: this.#written, slot: ownSlot }].slice(-MAX_LAYOUTS)), answer };
+      if (!all) return { answer: [] };
+      const others = all.filter((entry) => entry.layout.text !== layout.text);
+      if (others.length < all.length) return { answer: others };
+      return { write: encodeLayouts([...all, { layout, slot: ownSlot }].slice(-MAX_LAYOUTS)), answer: others };
+    });
+  }
+
+  #replace({ layout, slot }: RecordedLayout, replacement: RecordedLayout[]): Promise<void> {
+    return this.store.updateText(LAYOUTS_SLOT, (stored) => {
+      const all = decodeLayouts(stored)?.flatMap((entry) =>
+        entry.layout.text === layout.text && entry.slot === slot ? replacement : entry,
+      );
+      return { write: all && encodeLayouts(all), answer: undefined };
     });
   }
 
@@ -141,33 +131,32 @@ export class LayoutWatch {
    * An instance that has a slot with the entry's layout. The one that the entry names may be long gone while others run,
    * so the entry is removed only if a search of the slots finds none.
    */
-  async #findHolder(store: SlotStore, entry: RecordedLayout): Promise<Sighting | undefined> {
-    let seen = await this.#read(store, entry.slot, entry.layout);
+  async #findHolder(entry: RecordedLayout): Promise<Sighting | undefined> {
+    const { layout } = entry;
+    let seen = this.#sighting(layout, await this.store.read(entry.slot));
     if (seen) return seen;
-    const other = readLayout(entry.layout)!;
-    if (canCollide(this.layout, other)) {
-      for (const slots of shuffledBatches({ first: 0, count: Math.min(other.slots, MAX_SEARCHED) })) {
-        seen = (await Promise.all(slots.map((slot) => this.#read(store, slot, entry.layout)))).find(Boolean);
+    if (canCollide(this.layout, layout)) {
+      for await (const reading of this.store.scan({ first: 0, count: Math.min(layout.slots, MAX_SEARCHED) })) {
+        seen = this.#sighting(layout, reading);
         if (seen) break;
       }
     }
-    await this.#replace(store, entry, seen?.slot);
+    await this.#replace(entry, seen ? [{ layout, slot: seen.slot }] : []);
     return seen;
   }
 
-  #read(store: SlotStore, slot: number, layout: string | undefined): Promise<Sighting | undefined> {
-    return store.update(slot, (record, now) => {
-      const holder = record && !isFree(record, now) ? record.holder : undefined;
-      const counts = holder && holder.layout === layout && !this.#gone.some((gone) => isUnrenewed(gone, holder));
-      return { answer: counts ? { slot, holder } : undefined };
-    });
+  /** The slot's holder, if it has `layout` and may be running. */
+  #sighting(layout: Layout, { slot, record, now }: SlotReading): Sighting | undefined {
+    const holder = record && !isFree(record, now) ? record.holder : undefined;
+    if (holder?.layout !== layout.text || this.#gone.some((gone) => isUnrenewed(gone, holder))) return undefined;
+    return { slot, holder };
   }
 
   /** A crashed instance keeps its slot for a while, so only a renewal shows that the holder is running. */
-  async #isRenewed(store: SlotStore, { slot, holder }: Sighting): Promise<boolean> {
-    for (const seenAt = this.clock.elapsed(); ; await store.pause(POLL_INTERVAL)) {
+  async #isRenewed(layout: Layout, { slot, holder }: Sighting): Promise<boolean> {
+    for (const seenAt = this.clock.elapsed(); ; await this.store.pause(POLL_INTERVAL)) {
       const overdue = this.clock.elapsed() - seenAt >= holder.lease;
-      const latest = (await this.#read(store, slot, holder.layout))?.holder;
+      const latest = this.#sighting(layout, await this.store.read(slot))?.holder;
       // A new floor is not a renewal: an instance that was refused, as we may be, has claimed the slot afresh.
       if (latest?.owner !== holder.owner || latest.floor !== holder.floor) return false;
       if (!isUnrenewed(latest, holder)) return true;
@@ -177,28 +166,17 @@ export class LayoutWatch {
     return false;
   }
 
-  /** Has the entry name another slot or, without one, removes it. */
-  #replace(store: SlotStore, { layout, slot }: RecordedLayout, next: number | undefined): Promise<void> {
-    return store.updateText(LAYOUTS_SLOT, (stored) => {
-      const all = decodeLayouts(stored)?.flatMap((entry) =>
-        entry.layout !== layout || entry.slot !== slot ? [entry] : next === undefined ? [] : [{ layout, slot: next }],
-      );
-      return { write: all && encodeLayouts(all), answer: undefined };
-    });
+  #warn(other: Layout, seen: Sighting | undefined): void {
+    if (this.#warnedOf.has(other.text) || !clash(this.layout, other)) return;
+    this.#warnedOf.add(other.text);
+    this.logger.warn(this.#describe(other, seen));
   }
 
-  #warn(written: string, seen: Sighting | undefined): void {
-    if (this.#warnedOf.has(written) || !clash(this.layout, readLayout(written)!)) return;
-    this.#warnedOf.add(written);
-    this.logger.warn(this.#describe(written, seen));
-  }
-
-  #describe(written: string, seen: Sighting | undefined): string {
-    const other = readLayout(written)!;
+  #describe(other: Layout, seen: Sighting | undefined): string {
     const who = seen ? `The instance ${show(seen.holder.owner)} uses` : 'An instance, which may have stopped, used';
     return (
-      `${who} the same worker slots with another id layout: ${describeLayout(other)}, where this one has ` +
-      `${describeLayout(this.layout)}. ${clash(this.layout, other)} Give all of them the same snowflake.epoch and ` +
+      `${who} the same worker slots with another id layout: ${other.describe()}, where this one has ` +
+      `${this.layout.describe()}. ${clash(this.layout, other)} Give all of them the same snowflake.epoch and ` +
       'snowflake.bits, or, if their ids never meet, a namespace each.'
     );
   }

@@ -9,6 +9,11 @@ export interface SnowflakeBits {
   readonly sequence: number;
 }
 
+export const FIELDS = ['timestamp', 'datacenter', 'worker', 'sequence'] as const;
+
+/** Such as `'41/5/5/12'`. */
+export const writeBits = (bits: SnowflakeBits): string => FIELDS.map((field) => bits[field]).join('/');
+
 /** The fields of an id. */
 export interface ParsedSnowflake {
   /** Unix milliseconds. */
@@ -21,6 +26,7 @@ export interface ParsedSnowflake {
 
 /** The last Unix millisecond that a `Date` can hold. */
 const END_OF_DATES = 8.64e15;
+const TEXT = /^(\d{1,15}):(\d\d?)\/(\d\d?)\/(\d\d?)\/(\d\d?)$/;
 
 /** Turns fields into ids and back. A slot is the datacenter and worker fields, read as one number. */
 export class Layout {
@@ -32,6 +38,8 @@ export class Layout {
   /** The last Unix millisecond that an id can carry. */
   readonly end: number;
   readonly maxId: bigint;
+  /** How records store it, such as `'1514736000000:41/5/5/12'`. */
+  readonly text: string;
   readonly #slotShift: bigint;
   readonly #timeShift: bigint;
 
@@ -47,6 +55,18 @@ export class Layout {
     this.#slotShift = BigInt(bits.sequence);
     this.#timeShift = BigInt(this.width - bits.timestamp);
     this.maxId = this.compose(this.end + 1, 0) - 1n;
+    this.text = `${epoch}:${writeBits(bits)}`;
+  }
+
+  static fromText(text: unknown): Layout | undefined {
+    const fields = typeof text === 'string' && TEXT.exec(text)?.slice(1).map(Number);
+    if (!fields) return undefined;
+    const [epoch, timestamp, datacenter, worker, sequence] = fields as [number, number, number, number, number];
+    return new Layout(epoch, { timestamp, datacenter, worker, sequence });
+  }
+
+  describe(): string {
+    return `epoch ${new Date(this.epoch).toISOString()} and bits ${writeBits(this.bits)}`;
   }
 
   /** The id with sequence 0 of a Unix millisecond and a slot. */
@@ -63,6 +83,11 @@ export class Layout {
 
   splitSlot(slot: number): { datacenterId: number; workerId: number } {
     return { datacenterId: Math.floor(slot / this.workers), workerId: slot % this.workers };
+  }
+
+  nameSlot(slot: number): string {
+    const { datacenterId, workerId } = this.splitSlot(slot);
+    return `worker id ${workerId} of datacenter ${datacenterId}`;
   }
 
   /** Checks that a value from outside is an id of this layout. */
@@ -149,7 +174,7 @@ export function explain(layout: Layout, id: bigint): string {
   const binary = id.toString(2).padStart(layout.width, '0');
   const lines = [`${'id'.padEnd(10)} ${binary} ${id}`];
   let column = 0;
-  for (const field of ['timestamp', 'datacenter', 'worker', 'sequence'] as const) {
+  for (const field of FIELDS) {
     const end = column + layout.bits[field];
     const drawn = binary.slice(column, end).padStart(end, '.').padEnd(layout.width, '.');
     if (end > column) lines.push(`${field.padEnd(10)} ${drawn} ${values[field]}`);

@@ -1,211 +1,125 @@
-import { randomBytes, randomInt } from 'node:crypto';
+import { randomBytes } from 'node:crypto';
 import { hostname } from 'node:os';
-import { InvalidOptionsError, ShuttingDownError, WorkerIdUnavailableError } from '../errors.js';
-import type { StrategyContext } from '../strategy.js';
+import { WorkerIdUnavailableError } from '../errors.js';
+import { show } from '../option-checks.js';
 import { TrustedTime, type Clock } from './clock.js';
-import { Generator, RESERVE, SPREAD, type Range, type RangeSource } from './generator.js';
-import { LayoutWatch, writeLayout } from './layout-watch.js';
+import { RESERVE, type Generator, type Range } from './generator.js';
 import { isFree, isUnrenewed, raised, type SlotHolder, type SlotRecord } from './slot-record.js';
-import { findSlot, isClaim, slotName, type Claim, type ClaimResult } from './slot-search.js';
-import { SlotStore, type SlotServer, type SlotStoreOptions } from './slot-store.js';
+import { POLL_INTERVAL, type SlotStore } from './slot-store.js';
 import type { SnowflakeSettings } from './snowflake.options.js';
 
-const MIN_ATTEMPT_TIMEOUT = 2000;
-const HAND_BACK_TIMEOUT = 1000;
+/** A range that the server has stored as ours, and when that was decided, on the monotonic clock. */
+export interface Claim {
+  readonly range: Range;
+  readonly decidedAt: number;
+}
 
-const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
-
-export const shuttingDown = (): Error =>
-  new ShuttingDownError('The application is shutting down and issues no more ids.');
+/** Our claim, or the rival who has the slot, or neither if its record is unreadable. */
+interface ClaimResult {
+  readonly claim?: Claim;
+  readonly rival?: SlotHolder;
+}
 
 /**
- * One process's worker slot: claimed at start-up, extended ahead of time, replaced if someone else takes
- * it, and handed back. The generator only ever gets a range that the server has acknowledged. The slot's expiry
+ * What one process writes into slot records, so that no two generators get the same time in the same slot. A slot's expiry
  * decides only who may reserve next: uniqueness doesn't depend on it.
  */
-export class Reservation implements RangeSource {
-  readonly generator: Generator;
+export class Reservation {
   readonly #owner = `${hostname()}/${process.pid}/${randomBytes(9).toString('base64url')}`;
   readonly #trustedTime: TrustedTime;
-  readonly #stores: SlotStore[] = [];
-  #server: SlotServer | undefined;
-  #started: Promise<void> | undefined;
   /** The slot of the latest claim, which may be ours on the server though no answer came. */
   #claiming: number | undefined;
-  /** The slot's last confirmed expiry, on the monotonic clock. */
-  #expiry = -Infinity;
-  /** What has gone wrong since then, and whether that was the loss of the slot. */
-  #trouble: string | undefined;
-  #displaced = false;
-  #clockAhead = false;
-  /** Ends the pause before the next renewal. It is set while the slot is being kept. */
-  #renewNow: (() => void) | undefined;
-  /** The callers of `renew`: those whose write has yet to begin, and those whose write is under way. */
-  readonly #renewals = { next: [] as (() => void)[], current: [] as (() => void)[] };
-  #stopped: Promise<unknown> | undefined;
-  #handedBack = false;
 
   constructor(
     private readonly settings: SnowflakeSettings,
     private readonly clock: Clock,
-    private readonly logger: StrategyContext['logger'],
+    private readonly generator: Generator,
   ) {
-    const { layout, pool, lease, onClockRollback } = settings;
-    // Random, so that processes that issue only a few ids each don't all favour the low remainders.
-    const firstSequence = pool.count > 1 ? randomInt(SPREAD) : 0;
-    this.generator = new Generator(layout, clock, this, { onClockRollback, firstSequence });
-    this.#trustedTime = new TrustedTime(clock, lease);
+    this.#trustedTime = new TrustedTime(clock, settings.lease);
   }
 
-  /** Resolves once ids can be issued. It gives up on a server that answers nothing for `timeout` ms, and can be repeated. */
-  async start(server: SlotServer, timeout: number): Promise<void> {
-    if (this.#handedBack) this.#stopped = this.#started = this.#trouble = undefined;
-    this.#handedBack = false;
-    if (this.#stopped) throw this.refusal();
-    await (this.#started ??= this.#start(server, timeout).catch((error: unknown) => {
-      this.#closeStores();
-      this.#started = undefined;
-      this.#trouble = messageOf(error);
-      throw error;
-    }));
-  }
+  /** Claims a slot of the pool, or rejects with `WorkerIdUnavailableError`. If it has to wait, it tells `log` why. */
+  async find(store: SlotStore, log: (message: string) => void): Promise<Claim> {
+    const { pool, layout } = this.settings;
+    if (pool.count === 1) return this.#waitFor(store, pool.first, log);
 
-  /** Stops issuing at once, then hands the rest of the range back. Never rejects. */
-  async stop(): Promise<void> {
-    this.generator.revoke();
-    this.#closeStores();
-    this.#renewNow = undefined;
-    this.#beginWrite();
-    this.#endWrite();
-    await (this.#stopped ??= Promise.allSettled([this.#started, this.#handBack()]).then(
-      () => (this.#handedBack = true),
-    ));
-  }
-
-  /** Renewals are made one at a time, so that a late answer can't bring back a range that has been given up since. */
-  renew(): Promise<void> {
-    return new Promise((resolve) => {
-      this.#renewals.next.push(resolve);
-      if (this.#renewNow) this.#renewNow();
-      else resolve(); // No id has been issued. If a claim is under way, its first renewal follows at once.
-    });
-  }
-
-  /** Why this process shouldn't be relied on for ids, if there is a reason. */
-  problem(): string | undefined {
-    if (this.#stopped || this.generator.room === 0) return this.refusal().message;
-    if (this.clock.elapsed() < this.#expiry) return undefined;
-    return this.#trouble ?? 'The worker slot was not renewed in time.';
-  }
-
-  runningLow(): void {
-    if (!this.#displaced) this.#renewNow?.();
-  }
-
-  refusal(): Error {
-    if (this.#stopped) return shuttingDown();
-    if (!this.generator.range) {
-      return new WorkerIdUnavailableError(
-        'No worker slot is reserved yet. Ids begin once one is. ' +
-          (this.#trouble ?? 'The server has not answered so far.'),
-      );
+    let doubtful: number | undefined;
+    for await (const { slot, record, now } of store.scan(pool)) {
+      if (record && isFree(record, now)) {
+        const { claim } = await this.claim(store, slot);
+        if (claim) return claim;
+      }
+      // An expiry that is further off than its holder asked for shows that the server's clock has stepped back.
+      // That holder may be dead.
+      if (record?.holder && record.holder.expires - now > record.holder.lease) doubtful ??= slot;
     }
-    return new WorkerIdUnavailableError(
-      'The range reserved for ids is spent, or too short for this batch. Ids resume once more is reserved. ' +
-        (this.#trouble ?? 'That needs the event loop: let it run between large batches, or raise snowflake.lease.'),
+    if (doubtful !== undefined) return this.#waitFor(store, doubtful, log);
+
+    const scope = pool.count < layout.slots ? ` of datacenter ${layout.splitSlot(pool.first).datacenterId}` : '';
+    throw new WorkerIdUnavailableError(
+      `No worker id is free: all ${pool.count} worker slots${scope} are taken. Run fewer instances, give the layout more ` +
+        "worker bits, or set snowflake: false where no ids are made. A crashed instance's slot is free after snowflake.lease.",
     );
   }
 
-  async #start(server: SlotServer, timeout: number): Promise<void> {
-    this.#server = server;
-    const watch = new LayoutWatch(this.settings.layout, this.clock, this.logger);
-    const store = this.#openStore({ timeout, keepAlive: true });
-    const log = (message: string): void => this.logger.warn((this.#trouble = message));
-    let claim = await this.#find(store, log);
-    try {
-      while (!(await watch.admit(store, claim.range.slot, log))) claim = await this.#reclaim(store, claim, log);
-    } catch (error) {
-      if (error instanceof InvalidOptionsError) await this.#handBack();
-      throw error;
-    }
-    if (this.#stopped) throw this.refusal();
-    this.#confirm(claim);
-    const onFailure = (error: unknown): void => {
-      this.#report(`Could not extend the range reserved for ids, which go on until it is spent. ${messageOf(error)}`);
-      this.#endWrite();
-      this.#beginWrite();
-    };
-    void this.#keep(this.#openStore({ timeout: Infinity, keepAlive: false, onFailure }));
-    watch.keepWatching(this.#openStore({ timeout, keepAlive: false }), () => this.generator.slot).catch(() => {});
-  }
-
-  #openStore(options: Omit<SlotStoreOptions, 'attemptTimeout'>): SlotStore {
-    const attemptTimeout = Math.max(MIN_ATTEMPT_TIMEOUT, Math.ceil(this.settings.lease / 3));
-    const store = new SlotStore(this.#server!, this.clock, { attemptTimeout, ...options });
-    this.#stores.push(store);
-    return store;
-  }
-
-  #closeStores(): void {
-    for (const store of this.#stores.splice(0)) store.close();
-  }
-
-  async #keep(store: SlotStore): Promise<void> {
-    while (!store.closed) {
-      try {
-        const early = new Promise<void>((resolve) => (this.#renewNow = resolve));
-        if (this.#renewals.next.length === 0) await store.pause(this.settings.lease / 3, early);
-        this.#beginWrite();
-        const { slot } = this.generator.range!;
-        const result = await this.#claim(store, slot);
-        if (isClaim(result)) this.#confirm(result);
-        this.#endWrite();
-        if (isClaim(result)) continue;
-        if (!this.#displaced) this.#trouble = undefined; // Worth a warning of its own, also after an outage.
-        this.#displaced = true;
-        this.#expiry = -Infinity;
-        this.#report(`Another instance has taken ${slotName(this.settings.layout, slot)}. Reserving afresh.`);
-        this.#confirm(await this.#find(store, () => {}));
-      } catch (error) {
-        this.#report(messageOf(error));
-      }
-    }
-  }
-
-  #beginWrite(): void {
-    this.#renewals.current.push(...this.#renewals.next.splice(0));
-  }
-
-  #endWrite(): void {
-    for (const resolve of this.#renewals.current.splice(0)) resolve();
-  }
-
-  #find(store: SlotStore, log: (message: string) => void): Promise<Claim> {
-    const { pool, layout } = this.settings;
-    const claim = (slot: number, overdue?: SlotHolder) => this.#claim(store, slot, overdue);
-    return findSlot({ pool, layout, store, clock: this.clock, log, claim });
-  }
-
-  async #reclaim(store: SlotStore, { range }: Claim, log: (message: string) => void): Promise<Claim> {
-    const result = await this.#claim(store, range.slot);
-    return isClaim(result) ? result : this.#find(store, log);
-  }
-
-  /** Takes a slot or extends it, which is the same step, and so is safe to repeat. */
-  #claim(store: SlotStore, slot: number, overdue?: SlotHolder): Promise<ClaimResult> {
+  /**
+   * Takes a slot or extends it, which is the same step, and so is safe to repeat. It also takes one that its `overdue` holder
+   * has not renewed.
+   */
+  claim(store: SlotStore, slot: number, overdue?: SlotHolder): Promise<ClaimResult> {
     this.#claiming = slot;
     return store.update<ClaimResult>(slot, (record, now) => {
-      if (!record) return { answer: 'unreadable' };
+      if (!record) return { answer: {} };
       const { holder } = record;
       if (holder && holder.owner !== this.#owner && !isFree(record, now) && !isUnrenewed(holder, overdue)) {
-        return { write: this.#giveWay(slot, record, holder), answer: holder };
+        return { write: this.#giveWay(slot, record, holder), answer: { rival: holder } };
       }
       const decidedAt = this.clock.elapsed();
       const range = this.#nextRange(slot, record, now);
       const { lease, layout } = this.settings;
-      const ours = { owner: this.#owner, floor: range.floor, expires: now + lease, lease, layout: writeLayout(layout) };
-      return { write: { mark: range.mark, holder: ours }, answer: { range, decidedAt } };
+      const ours = { owner: this.#owner, floor: range.floor, expires: now + lease, lease, layout: layout.text };
+      return { write: { mark: range.mark, holder: ours }, answer: { claim: { range, decidedAt } } };
     });
+  }
+
+  /** Frees our slot, and the time in it that we have not used. The generator must have given up its range. */
+  async handBack(store: SlotStore): Promise<void> {
+    const { position, range } = this.generator;
+    const slots = [...new Set([range?.slot, this.#claiming])].filter((slot) => slot !== undefined);
+    const handBack = (slot: number) =>
+      store.update(slot, (record) => {
+        const write =
+          record?.holder?.owner === this.#owner
+            ? { mark: Math.max(record.holder.floor, position) }
+            : record && raised(record, slot === range?.slot ? range.mark : 0);
+        return { write, answer: undefined };
+      });
+    await Promise.all(slots.map(handBack));
+  }
+
+  /** Claims one particular slot, waiting for it to expire. A renewal shows that the holder lives. */
+  async #waitFor(store: SlotStore, slot: number, log: (message: string) => void): Promise<Claim> {
+    const name = this.settings.layout.nameSlot(slot);
+    let result = await this.claim(store, slot);
+    const holder = result.rival;
+    if (holder) {
+      const seenAt = this.clock.elapsed();
+      log(
+        `Waiting up to ${holder.lease} ms for ${name}: it is reserved for ${show(holder.owner)}, which may have crashed.`,
+      );
+      while (isUnrenewed(result.rival, holder)) {
+        await store.pause(POLL_INTERVAL);
+        // Also timed here, because the server's clock may have stepped back.
+        result = await this.claim(store, slot, this.clock.elapsed() - seenAt >= holder.lease ? holder : undefined);
+      }
+    }
+    if (result.claim) return result.claim;
+    throw new WorkerIdUnavailableError(
+      result.rival
+        ? `Another running instance, ${show(result.rival.owner)}, has ${name}. Give each instance its own snowflake.workerId, ` +
+            'or leave it unset, in a layout with enough worker bits, to have a free one picked.'
+        : `The record of ${name} is damaged, or was written by a later version of this package. Upgrade, or use another workerId.`,
+    );
   }
 
   #nextRange(slot: number, { mark, holder }: SlotRecord, now: number): Range {
@@ -236,52 +150,5 @@ export class Reservation implements RangeSource {
     if (range?.slot !== slot || rival.floor >= range.mark) return undefined;
     this.generator.revoke();
     return raised(record, this.generator.range!.mark);
-  }
-
-  #confirm({ range, decidedAt }: Claim): void {
-    if (this.#stopped) return;
-    const announce = this.#trouble !== undefined || range.slot !== this.generator.range?.slot;
-    this.generator.assign(range);
-    this.#expiry = decidedAt + this.settings.lease;
-    this.#trouble = undefined;
-    this.#displaced = false;
-    if (announce) this.logger.log(`Issuing ids as ${slotName(this.settings.layout, range.slot)}.`);
-
-    const clockAhead = this.clock.now() - (this.clock.elapsed() - decidedAt) > range.mark;
-    if (clockAhead && !this.#clockAhead) {
-      this.logger.warn(
-        "This machine's clock has jumped ahead, or is ahead of the server's. Ids stay unique, but their timestamps " +
-          "don't follow it until the two agree. Check the time on both.",
-      );
-    }
-    this.#clockAhead = clockAhead;
-  }
-
-  /** Warns once for each spell of trouble. */
-  #report(trouble: string): void {
-    if (this.#trouble === undefined && !this.#stopped) this.logger.warn(trouble);
-    this.#trouble = trouble;
-  }
-
-  async #handBack(): Promise<void> {
-    const { position, range } = this.generator;
-    if (!this.#server || this.#claiming === undefined) return;
-    const timeout = HAND_BACK_TIMEOUT;
-    const store = new SlotStore(this.#server, this.clock, { attemptTimeout: timeout, timeout, keepAlive: true });
-    const handBack = (slot: number) =>
-      store.update(slot, (record) => {
-        const write =
-          record?.holder?.owner === this.#owner
-            ? { mark: Math.max(record.holder.floor, position) }
-            : record && raised(record, slot === range?.slot ? range.mark : 0);
-        return { write, answer: undefined };
-      });
-    try {
-      await Promise.all([...new Set([range?.slot ?? this.#claiming, this.#claiming])].map(handBack));
-    } catch (error) {
-      this.logger.warn(`Could not hand the worker slot back; it is free after snowflake.lease. ${messageOf(error)}`);
-    } finally {
-      store.close();
-    }
   }
 }

@@ -13,7 +13,7 @@ export interface SlotHolder {
   /** The slot's expiry, on the server's clock, and the holder's `snowflake.lease`. */
   readonly expires: number;
   readonly lease: number;
-  /** As `writeLayout` gives it. The first release's records lack it. */
+  /** The holder's `Layout.text`. The first release's records lack it. */
   readonly layout?: string;
 }
 

@@ -1,8 +1,7 @@
 import { isDate } from 'node:util/types';
 import { InvalidOptionsError } from '../errors.js';
 import { duration, flag, integer, invalid, oneOf, optionsOf, type Duration } from '../option-checks.js';
-import { DEFAULTS, Layout, type SnowflakeBits } from './layout.js';
-import type { SlotPool } from './slot-search.js';
+import { DEFAULTS, FIELDS, Layout, type SnowflakeBits } from './layout.js';
 
 /** How ids are laid out, and which worker slot this instance takes. */
 export interface SnowflakeOptions {
@@ -20,6 +19,12 @@ export interface SnowflakeOptions {
   onClockRollback?: 'continue' | 'throw';
 }
 
+/** The slots that a process may take: `count` of them, a power of two, from `first` on. */
+export interface SlotPool {
+  readonly first: number;
+  readonly count: number;
+}
+
 export interface SnowflakeSettings {
   /** Whether to reserve a slot and issue ids. */
   readonly enabled: boolean;
@@ -30,7 +35,6 @@ export interface SnowflakeSettings {
 }
 
 const OPTIONS = ['epoch', 'bits', 'datacenterId', 'workerId', 'lease', 'onClockRollback'] as const;
-const FIELDS = ['timestamp', 'datacenter', 'worker', 'sequence'] as const;
 const MAX_BITS = 63;
 
 /** Checks the module's `snowflake` option. */

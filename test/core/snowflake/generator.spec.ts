@@ -3,7 +3,8 @@ import { snowflakePresets } from 'nestjs-distributed';
 import { Generator } from '../../../lib/core/snowflake/generator.js';
 import { Layout } from '../../../lib/core/snowflake/layout.js';
 import { snowflakeSettings } from '../../../lib/core/snowflake/snowflake.options.js';
-import { predictableIds, prepareIds } from '../../../lib/core/snowflake/ids.js';
+import { ReservedIds } from '../../../lib/core/snowflake/ids.js';
+import { predictableIds } from '../../../lib/testing/test-ids.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { increasing, START, thrownBy, World, YEAR } from './world.js';
 
@@ -220,7 +221,7 @@ describe("on the system's clock", () => {
     let stored: string | undefined;
     const backend = { updateSlot: async (_, change) => void (stored = change(stored, Date.now()) ?? stored) };
     const logger = { log() {}, warn() {} };
-    const ids = prepareIds(snowflakeSettings(FIXED), { logger, connectTimeout: 1000 });
+    const ids = new ReservedIds(snowflakeSettings(FIXED), 1000, logger);
     await ids.reserve(backend);
     onCleanup(() => ids.stop());
     return ids;

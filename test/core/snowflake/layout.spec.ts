@@ -2,7 +2,7 @@ import { describe, expect, it } from '@jest/globals';
 import fc from 'fast-check';
 import { InvalidIdError, InvalidOptionsError, snowflakePresets } from 'nestjs-distributed';
 import { Layout } from '../../../lib/core/snowflake/layout.js';
-import { predictableIds } from '../../../lib/core/snowflake/ids.js';
+import { predictableIds } from '../../../lib/testing/test-ids.js';
 import { snowflakeSettings } from '../../../lib/core/snowflake/snowflake.options.js';
 
 const serviceOf = (options?: unknown) => predictableIds(snowflakeSettings(options)).service;

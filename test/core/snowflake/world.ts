@@ -1,7 +1,7 @@
 import { BackendUnavailableError } from '../../../lib/core/errors.js';
 import type { Clock } from '../../../lib/core/snowflake/clock.js';
 import { snowflakeSettings } from '../../../lib/core/snowflake/snowflake.options.js';
-import { prepareIds, type PreparedIds } from '../../../lib/core/snowflake/ids.js';
+import { ReservedIds } from '../../../lib/core/snowflake/ids.js';
 
 export const START = Date.UTC(2024, 0, 1);
 export const YEAR = 365 * 24 * 3600 * 1000;
@@ -75,7 +75,7 @@ export class Machine {
   frozen = false;
   link: Link = 'up';
   latency = 1;
-  ids!: PreparedIds;
+  ids!: ReservedIds;
   readonly #timeouts = new Set<() => void>();
   readonly logs: string[] = [];
   readonly warnings: string[] = [];
@@ -104,7 +104,7 @@ export class Machine {
 
   prepare(options: unknown) {
     const logger = { log: (line) => this.logs.push(line), warn: (line) => this.warnings.push(line) };
-    this.ids = prepareIds(snowflakeSettings(options), { logger, connectTimeout: 5000, clock: this.clock });
+    this.ids = new ReservedIds(snowflakeSettings(options), 5000, logger, this.clock);
     return this;
   }
 
