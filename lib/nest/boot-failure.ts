@@ -1,7 +1,7 @@
 import { types } from 'node:util';
 import type { ContextId } from '@nestjs/core';
 import type { Wrapper } from './container.js';
-import { hasMethods, probe, wrapInstance } from './integrations/integration.js';
+import { hasMethods, probe, wrapInstance } from './instances.js';
 
 // Nest calls no hook when a boot fails, and often leaves the user no application to close. Our connections would then
 // keep the process alive. These functions only listen: every result and every error passes through as it is.

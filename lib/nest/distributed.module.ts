@@ -1,20 +1,18 @@
 import { ConfigurableModuleBuilder, Global, Inject, Logger, Module, type DynamicModule } from '@nestjs/common';
-import { APP_INTERCEPTOR, ApplicationConfig, ModuleRef } from '@nestjs/core';
+import { APP_INTERCEPTOR, ApplicationConfig, HttpAdapterHost, ModuleRef } from '@nestjs/core';
 import type { DistributedOptions } from '../core/distributed.options.js';
 import { InvalidOptionsError } from '../core/errors.js';
 import { LockService } from '../core/lock.service.js';
 import { Runtime } from '../core/runtime.js';
 import { SnowflakeService } from '../core/snowflake/snowflake.service.js';
-import { bindFactories, bindInstances } from './binding/binding.js';
+import { Application } from './application.js';
 import { LockInterceptor } from './binding/lock.interceptor.js';
 import { containerOf, discoveryOf, importersOf } from './container.js';
 import { DistributedHealthIndicator } from './health.indicator.js';
 import { implicitStrategy } from './implicit-strategy.js';
-import { Integrations } from './integrations/integrations.js';
-import { DistributedLifecycleModule, Lifecycle, type LifecycleHooks } from './lifecycle.js';
-import { catchEarlyErrors, coverGuardClasses, coverGuardObjects } from './transports/early-errors.js';
-import { flushRefusals } from './transports/remote-errors.js';
-import { coverFieldResolvers, coverMessageHandlers, requestStart } from './transports/request-pipeline.js';
+import { DistributedLifecycleModule, Lifecycle } from './lifecycle.js';
+import { catchEarlyErrors, coverGuardClasses } from './transports/early-errors.js';
+import { coverMessageHandlers } from './transports/request-pipeline.js';
 
 // Nest prints the description when the module is imported without options, so the description names the fix.
 const OPTIONS = Symbol('options: import DistributedModule.forRoot(), once, and not the bare DistributedModule');
@@ -60,17 +58,19 @@ export class DistributedModule extends ConfigurableModuleClass {
   /** @internal */
   constructor(
     @Inject(RUNTIME) { runtime }: Boxed,
-    @Inject(LockInterceptor) interceptor: LockInterceptor,
-    @Inject(ModuleRef) private readonly moduleRef: ModuleRef,
+    @Inject(LockInterceptor) private readonly interceptor: LockInterceptor,
+    @Inject(ModuleRef) moduleRef: ModuleRef,
     @Inject(ApplicationConfig) private readonly config: ApplicationConfig,
+    @Inject(HttpAdapterHost) private readonly adapterHost: HttpAdapterHost,
   ) {
     super();
     const lifecycle = Lifecycle.of(moduleRef);
-    if (lifecycle.hooks) return; // The testing module stands in for this copy and another.
-    // This comes first. If a provider has failed already, Nest 10 throws when its instance is read below.
-    lifecycle.attach(hooksOf(runtime, interceptor, moduleRef, config));
+    if (lifecycle.application) return; // The testing module stands in for this copy and another.
     const discovery = discoveryOf(moduleRef);
-    bindFactories(discovery.getProviders(), interceptor);
+    const application = new Application(runtime, interceptor, discovery, config);
+    // This comes first. If a provider has failed already, Nest 10 throws when its instance is read below.
+    lifecycle.attach(application);
+    application.loading();
     coverMessageHandlers(discovery);
     coverGuardClasses(containerOf(moduleRef));
   }
@@ -81,8 +81,10 @@ export class DistributedModule extends ConfigurableModuleClass {
 
   /** Nest calls this in an HTTP application, after `useGlobalFilters` and before it registers any route. @internal */
   configure(): void {
-    this.config.getGlobalInterceptors().unshift(requestStart);
-    catchEarlyErrors(this.config, containerOf(this.moduleRef).getHttpAdapterRef());
+    // The locks and transactions of the application's own global interceptors must be inside the request's frame.
+    const interceptors = this.config.getGlobalInterceptors();
+    if (interceptors[0] !== this.interceptor) interceptors.unshift(this.interceptor);
+    catchEarlyErrors(this.config, this.adapterHost.httpAdapter);
   }
 }
 
@@ -99,43 +101,4 @@ async function startRuntime(moduleRef: ModuleRef, options: unknown, standIn: unk
   }
   lifecycle.configured = true;
   return { runtime: await Runtime.start(options, new Logger('Distributed'), implicitStrategy) };
-}
-
-function hooksOf(
-  runtime: Runtime,
-  interceptor: LockInterceptor,
-  moduleRef: ModuleRef,
-  config: ApplicationConfig,
-): LifecycleHooks {
-  const discovery = discoveryOf(moduleRef);
-  const integrations = new Integrations(discovery, runtime);
-  let startedAt: number | undefined;
-  const letHoldersFinish = () => runtime.letHoldersFinish((startedAt ??= performance.now()));
-  return {
-    async init() {
-      await runtime.reopen();
-      bindInstances(discovery.getProviders(), interceptor);
-      coverFieldResolvers(discovery);
-      coverGuardObjects(discovery, config);
-      integrations.init();
-    },
-    async start() {
-      await runtime.reopen(); // If the application has called a hook itself and caught its error, the boot has gone on.
-      startedAt = performance.now();
-      integrations.start();
-    },
-    stop() {
-      integrations.stop();
-      return letHoldersFinish();
-    },
-    // TypeORM and others disconnect next, and a job may have begun since the shutdown did.
-    drain: letHoldersFinish,
-    close: () => runtime.close().finally(flushRefusals),
-    fail() {
-      if (startedAt !== undefined) integrations.stop();
-      void runtime.close(0);
-    },
-    loading: (modules) => bindFactories(discovery.getProviders({}, modules), interceptor),
-    loaded: (modules) => integrations.add(modules),
-  };
 }

@@ -1,40 +1,20 @@
 import { Inject, Module } from '@nestjs/common';
 import { LazyModuleLoader, ModuleRef, type NestContainer } from '@nestjs/core';
+import type { Application } from './application.js';
 import { watchConstruction, watchHooks } from './boot-failure.js';
 import { allWrappers, containerOf, type NestModule } from './container.js';
-import { hasMethods, wrapInstance } from './integrations/integration.js';
+import { hasMethods, wrapInstance } from './instances.js';
 
-/** The moments in an application's life, in their order. */
-interface Moments {
-  /** Before every `onModuleInit`. It comes again if `init()` is called after a failure. */
-  init(): Promise<void>;
-  /** After every `onApplicationBootstrap`. */
-  start(): Promise<void>;
-  /** Before every `onModuleDestroy`. */
-  stop(): Promise<void>;
-  /** Before every `onApplicationShutdown`. */
-  drain(): Promise<void>;
-  /** After every `onApplicationShutdown`, so that requests and jobs that are draining still get locks and ids. */
-  close(): Promise<void>;
-}
-
-export interface LifecycleHooks extends Moments {
-  /** The boot has failed, so no shutdown may ever come. */
-  fail(): void;
-  /** Before the providers of lazy modules are made. */
-  loading(modules: NestModule[]): void;
-  /** After that. */
-  loaded(modules: NestModule[]): void;
-}
+type Moment = 'init' | 'start' | 'stop' | 'drain' | 'close';
 
 const lifecycles = new WeakMap<NestContainer, Lifecycle>();
 
-/** Tells `DistributedModule` what its application is doing. */
+/** Follows Nest through one application's start-up and shutdown, and tells `Application` of each moment. */
 export class Lifecycle {
   /** Whether a `forRoot` has begun to connect. */
   configured = false;
-  hooks: LifecycleHooks | undefined;
-  readonly #heard = new Map<keyof Moments, Set<object>>();
+  application: Application | undefined;
+  readonly #heard = new Map<Moment, Set<object>>();
   #state: 'creating' | 'starting' | 'failed' | 'running' = 'creating';
   #unwatchHooks: (() => void) | undefined;
 
@@ -48,20 +28,20 @@ export class Lifecycle {
     return lifecycles.get(container)!;
   }
 
-  attach(hooks: LifecycleHooks): void {
-    this.hooks = hooks;
-    if (this.#state === 'failed') hooks.fail(); // Another module failed while this one was connecting.
+  attach(application: Application): void {
+    this.application = application;
+    if (this.#state === 'failed') application.fail(); // Another module failed while this one was connecting.
   }
 
-  /** Runs the hook of `moment` if `end` is the `nth` to reach it. */
-  async reach(moment: keyof Moments, nth: 1 | 2, end: object): Promise<void> {
+  /** Tells the application of `moment` if `end` is the `nth` of the two to reach it. */
+  async reach(moment: Moment, nth: 1 | 2, end: object): Promise<void> {
     const ends = this.#heard.get(moment) ?? new Set();
     if (ends.has(end)) return;
     this.#heard.set(moment, ends.add(end));
     if (ends.size !== nth) return;
     if (moment === 'init') this.#state = 'starting';
     try {
-      await this.hooks?.[moment]();
+      await this.application?.[moment]();
     } catch (error) {
       ends.delete(end);
       if (moment === 'init' || moment === 'start') this.#fail();
@@ -79,7 +59,7 @@ export class Lifecycle {
     this.#state = 'failed';
     this.#heard.delete('init');
     this.#unwatchHooks?.();
-    this.hooks?.fail();
+    this.application?.fail();
   }
 }
 
@@ -132,9 +112,9 @@ export class DistributedLifecycleModule extends End {
     if (!hasMethods(instanceLoader, 'createInstancesOfDependencies')) return;
     wrapInstance(instanceLoader, 'createInstancesOfDependencies', async (proceed, args) => {
       const modules = [...(args[0] as Map<string, NestModule>).values()];
-      this.lifecycle.hooks?.loading(modules);
+      this.lifecycle.application?.loading(modules);
       await proceed(...args);
-      this.lifecycle.hooks?.loaded(modules);
+      this.lifecycle.application?.loaded(modules);
     });
   }
 }

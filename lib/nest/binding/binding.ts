@@ -1,7 +1,8 @@
 import { Inject } from '@nestjs/common';
+import type { Locker } from '../../core/lock/locker.js';
 import { IMPORT_THE_MODULE } from '../../core/missing-module.js';
 import type { Wrapper } from '../container.js';
-import { probe } from '../integrations/integration.js';
+import { probe } from '../instances.js';
 import { LockInterceptor } from './lock.interceptor.js';
 
 // Nest prints the description when it can't inject the property, so the description names the fix.
@@ -16,8 +17,9 @@ export function requireBinding(prototype: object): void {
   Inject(LockInterceptor)(prototype, INTERCEPTOR);
 }
 
-export function interceptorOf(instance: unknown): LockInterceptor | undefined {
-  return LockInterceptor.real((instance as Bindable | undefined)?.[INTERCEPTOR]);
+/** The locker of the application that an object is bound to. */
+export function lockerOf(instance: unknown): Locker | undefined {
+  return LockInterceptor.lockerIn((instance as Bindable | undefined)?.[INTERCEPTOR]);
 }
 
 /** Binds an object that Nest didn't construct. */
@@ -46,6 +48,6 @@ export function bindInstances(providers: Wrapper[], interceptor: LockInterceptor
 /** A value that two applications share stays with the first, until that one closes. */
 function bindIfNeeded(value: unknown, interceptor: LockInterceptor): unknown {
   const decorated = typeof value === 'object' && value !== null && probe(() => INTERCEPTOR in value);
-  if (decorated && (interceptorOf(value)?.closed ?? true)) bind(value, interceptor);
+  if (decorated && (lockerOf(value)?.state ?? 'closed') === 'closed') bind(value, interceptor);
   return value;
 }

@@ -4,8 +4,9 @@ import { checkOnceOptions, LOCK_OPTIONS, type OnceOptions } from '../../core/onc
 import { flag, optionsOf, show } from '../../core/option-checks.js';
 import { FirstRun } from '../replays/first-run.js';
 import { idempotentInterceptor, type IdempotentRoute } from '../replays/idempotent.interceptor.js';
+import { interceptorsOf, isEventStream, isRoute } from '../replays/route-metadata.js';
 import { requestPipeline } from '../transports/request-pipeline.js';
-import { recordMethod } from './decorated-methods.js';
+import { methodDecorator, type DecoratedMethod } from './decorated-methods.js';
 import { disguise } from './wrap-method.js';
 
 /** The request's type is the platform's plus whatever the guards have added, so only the application can name it. */
@@ -30,38 +31,48 @@ export interface IdempotentOptions<Request = UntypedRequest> extends Pick<
  * one's status, headers and body, and the handler doesn't run: `@Idempotent({ keep: '24h', scope: (r) => r.user.id })`.
  */
 export function Idempotent<Request = UntypedRequest>(options: IdempotentOptions<Request>): MethodDecorator {
-  return (target, name, descriptor: PropertyDescriptor) => {
-    const { where } = recordMethod(
-      { decorator: '@Idempotent', template: undefined, options },
-      target,
-      name,
-      descriptor,
+  return methodDecorator({ decorator: '@Idempotent', options }, makeIdempotent);
+}
+
+/** Each route has a class of its own. */
+const interceptors = new WeakSet<object>();
+
+function makeIdempotent(method: DecoratedMethod, descriptor: PropertyDescriptor): void {
+  const { target, name, where, label, original } = method;
+  const known = ['keep', 'scope', 'optional', ...LOCK_OPTIONS] as const;
+  const { scope, optional = false, ...rest } = optionsOf(where, method.options, known);
+  if (scope !== false && typeof scope !== 'function') {
+    throw new InvalidOptionsError(
+      `scope in ${where} is ${show(scope)}. Say whose keys they are, so that no caller gets another's answer: ` +
+        'scope: (request) => request.user.id. If all callers may share their keys, write scope: false.',
     );
-    const {
-      scope,
-      optional = false,
-      ...rest
-    } = optionsOf(where, options, ['keep', 'scope', 'optional', ...LOCK_OPTIONS]);
-    if (scope !== false && typeof scope !== 'function') {
-      throw new InvalidOptionsError(
-        `scope in ${where} is ${show(scope)}. Say whose keys they are, so that no caller gets another's answer: ` +
-          'scope: (request) => request.user.id. If all callers may share their keys, write scope: false.',
-      );
-    }
-    const route: IdempotentRoute = {
-      target,
-      name,
-      where,
-      label: `${target.constructor.name}.${String(name)}`,
-      once: checkOnceOptions(where, { ...rest, transaction: false }),
-      scope: scope as IdempotentRoute['scope'],
-      optional: flag(`optional in ${where}`, optional),
-    };
-    const original: (...args: unknown[]) => unknown = descriptor.value;
-    descriptor.value = disguise(function (this: unknown, ...args: unknown[]): unknown {
-      const run = FirstRun.current(route);
-      return run ? run.call(() => original.apply(this, args)) : original.apply(this, args);
-    }, original);
-    UseInterceptors(requestPipeline(route.label), idempotentInterceptor(route))(target, name, descriptor);
+  }
+  const route: IdempotentRoute = {
+    ...method,
+    once: checkOnceOptions(where, { ...rest, transaction: false }),
+    scope: scope as IdempotentRoute['scope'],
+    optional: flag(`optional in ${where}`, optional),
   };
+  descriptor.value = disguise(function (this: unknown, ...args: unknown[]): unknown {
+    const run = FirstRun.current(route);
+    return run ? run.call(() => original.apply(this, args)) : original.apply(this, args);
+  }, original);
+  const interceptor = idempotentInterceptor(route);
+  interceptors.add(interceptor);
+  UseInterceptors(requestPipeline(label), interceptor)(target, name, descriptor);
+}
+
+/** Refuses a use that would give a caller no answer, or do nothing. All decorators have been applied by now. @internal */
+export function checkIdempotent(method: DecoratedMethod): void {
+  if (!isRoute(method) || isEventStream(method)) {
+    throw new InvalidOptionsError(
+      `${method.where} needs an HTTP route whose answer ends, such as a @Post(). For any other method, use @Once.`,
+    );
+  }
+  if (!interceptorsOf(method).some((each) => interceptors.has(each))) {
+    throw new InvalidOptionsError(
+      `${method.where} would do nothing: a decorator above it has replaced the method and dropped its metadata. ` +
+        'Put @Idempotent above that decorator.',
+    );
+  }
 }

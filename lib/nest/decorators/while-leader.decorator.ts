@@ -1,8 +1,8 @@
-import { recordMethod, type DecoratedMethod } from './decorated-methods.js';
-import { keyMaker } from './key-template.js';
 import type { LockKey } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
-import { checkLockOptions, type CheckedOptions, type LockOptions } from '../../core/lock/lock.options.js';
+import { checkLockOptions, type LockOptions } from '../../core/lock/lock.options.js';
+import { methodDecorator, type Decorator } from './decorated-methods.js';
+import { keyMaker } from './key-template.js';
 
 /** The options of `@WhileLeader`. The `ttl` is how long a dead leader goes unreplaced. */
 export type LeaderOptions = Pick<LockOptions, 'ttl' | 'strategy'>;
@@ -20,19 +20,10 @@ export function WhileLeader<This>(
   name: string | symbol,
   descriptor: TypedPropertyDescriptor<Method>,
 ) => void;
-export function WhileLeader(
-  key: unknown,
-  options?: unknown,
-): (target: object, name: string | symbol, descriptor?: PropertyDescriptor) => void {
-  return (target, name, descriptor) => {
-    const method = recordMethod({ decorator: '@WhileLeader', template: key, options }, target, name, descriptor);
-    // A bad template or option throws now, when the class loads.
+export function WhileLeader(key: unknown, options?: unknown): Decorator {
+  // The method stays as it is, and `Leaders` calls it. This only throws for a bad template or option.
+  return methodDecorator({ decorator: '@WhileLeader', key, options }, ({ where }) => {
     keyMaker(key);
-    leaderOptions(method);
-  };
-}
-
-/** @internal */
-export function leaderOptions({ where, options }: DecoratedMethod): CheckedOptions {
-  return checkLockOptions(where, options, ['ttl', 'strategy']);
+    checkLockOptions(where, options, ['ttl', 'strategy']);
+  });
 }

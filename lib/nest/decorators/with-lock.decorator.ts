@@ -1,6 +1,8 @@
 import type { LockKey } from '../../core/lock/keys.js';
 import { checkLockOptions, type LockOptions } from '../../core/lock/lock.options.js';
-import { wrapMethod, type WrappingDecorator } from './wrap-method.js';
+import { methodDecorator, type Decorator } from './decorated-methods.js';
+import { keyMaker } from './key-template.js';
+import { wrapMethod } from './wrap-method.js';
 
 export type AsyncMethod = (...args: never[]) => PromiseLike<unknown>;
 
@@ -31,18 +33,14 @@ export function WithLock<This, Method, Busy extends 'throw' | 'skip' = 'throw'>(
   name: string | symbol,
   descriptor: TypedPropertyDescriptor<Method> & NoInfer<Fit<Method, Busy>>,
 ) => void;
-export function WithLock(key: unknown, options?: unknown): WrappingDecorator {
-  return wrapMethod(
-    '@WithLock',
-    key,
-    (method) => {
-      const checked = checkLockOptions(method.where, options);
-      return (locker) => {
-        const settings = { ...locker.settings(checked), label: method.label, method: method.title };
-        return (instance, args) =>
-          locker.run(method.key(instance, args), settings, () => method.original.apply(instance, args));
-      };
-    },
-    options,
-  );
+export function WithLock(key: unknown, options?: unknown): Decorator {
+  return methodDecorator({ decorator: '@WithLock', key, options }, (method, descriptor) => {
+    const { where, label, title, original } = method;
+    const keyOf = keyMaker(key);
+    const checked = checkLockOptions(where, options);
+    wrapMethod(method, descriptor, (locker) => {
+      const settings = { ...locker.settings(checked), label, method: title };
+      return (instance, args) => locker.run(keyOf(instance, args), settings, () => original.apply(instance, args));
+    });
+  });
 }

@@ -1,21 +1,19 @@
 import { types } from 'node:util';
 import { asEvent, patiently } from '../../core/lock/call-chain.js';
 import { whenAwaited } from '../../core/lock/nesting.js';
-import { hasMethods, probe, wrapInstance, type Integration, type Method } from './integration.js';
+import { hasMethods, probe, wrapInstance, type Method } from '../instances.js';
 
 /**
  * Makes an event a task of its own, so that its listeners queue for a lock that the emitter holds, and wait as long as it
  * takes. What the emitter awaits re-enters instead. It covers @nestjs/event-emitter and @nestjs/cqrs.
  */
-export const events: Integration = {
-  adopt(instance) {
-    // The methods must come from the class, since a test's automatic mock has every method that it is asked for.
-    const prototype = probe(() => Object.getPrototypeOf(instance));
-    if (hasMethods(prototype, 'emit', 'emitAsync', 'onAny', 'on', 'addListener', 'prependListener'))
-      coverEmitter(instance as Record<string, Method>);
-    if (hasMethods(prototype, 'subscribe', 'register', 'bind')) coverBus(instance);
-  },
-};
+export function adoptEvents(instance: object): void {
+  // The methods must come from the class, since a test's automatic mock has every method that it is asked for.
+  const prototype = probe(() => Object.getPrototypeOf(instance));
+  if (hasMethods(prototype, 'emit', 'emitAsync', 'onAny', 'on', 'addListener', 'prependListener'))
+    coverEmitter(instance as Record<string, Method>);
+  if (hasMethods(prototype, 'subscribe', 'register', 'bind')) coverBus(instance);
+}
 
 const runAsEvent = (proceed: Method, args: unknown[]): unknown => asEvent(() => proceed(...args));
 

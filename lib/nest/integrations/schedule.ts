@@ -6,11 +6,16 @@ import { checkLockOptions } from '../../core/lock/lock.options.js';
 import type { Locker } from '../../core/lock/locker.js';
 import { safeLogger } from '../../core/logger.js';
 import { integer } from '../../core/option-checks.js';
-import { Job } from '../../core/ticks/job.js';
+import { Job, type JobDefinition } from '../../core/ticks/job.js';
 import { every, inTimeZone, type Schedule } from '../../core/ticks/schedule.js';
-import type { DecoratedMethod } from '../decorators/decorated-methods.js';
+import {
+  decoratedMethodsOf,
+  requireSingleton,
+  type DecoratedMethod,
+  type ProvidedMethod,
+} from '../decorators/decorated-methods.js';
 import { jobOf } from '../decorators/once-per-tick.decorator.js';
-import { hasMethods, wrapInstance, type DecoratedProvider, type Integration, type Method } from './integration.js';
+import { copyMetadata, hasMethods, wrapInstance, type Method } from '../instances.js';
 
 // The metadata of @nestjs/schedule, and the shapes of its registry and of the cron package, from its version 3 on.
 const CRON = 'SCHEDULE_CRON_OPTIONS';
@@ -41,22 +46,31 @@ export interface CronTime {
   toJSON(): string[];
 }
 
-/** What `@nestjs/schedule` is shown in place of each `@OncePerTick` method, by object and name. */
-const standIns = new WeakMap<object, Map<unknown, Method>>();
-
 const logger = safeLogger(new Logger('Distributed'));
 
 /**
- * Runs `@OncePerTick` methods by the jobs of `@nestjs/schedule`, and refuses a scheduled method whose plain lock would run it on
- * every instance. Each job stays in `SchedulerRegistry`, where it can be stopped, started and given another time.
+ * Runs `@OncePerTick` methods by the jobs of `@nestjs/schedule`. Each job stays in `SchedulerRegistry`, where it can be stopped,
+ * started and given another time.
  */
-export function scheduledJobs(locker: Locker): Integration {
-  const methods = new Map<string, DecoratedMethod & { owner: unknown }>();
-  const jobs: ScheduledJob[] = [];
-  let registry: Registry | undefined;
-  let explored = false;
+export class ScheduledJobs {
+  readonly #jobs: ScheduledJob[] = [];
+  #registry: Registry | undefined;
+  #hasExplorer = false;
 
-  function add({ instance, singleton }: DecoratedProvider, method: DecoratedMethod): void {
+  constructor(private readonly locker: Locker) {}
+
+  adopt(instance: object): void {
+    if (hasMethods(instance, 'doesExist', 'getCronJob', 'getInterval')) this.#registry ??= instance as Registry;
+    if (!hasMethods(instance, 'lookupSchedulers', 'explore')) return;
+    this.#hasExplorer = true;
+    wrapInstance(instance, 'lookupSchedulers', (proceed, [owner, name]) => {
+      const job = this.#jobs.findLast((each) => each.instance === owner && each.method.name === name);
+      return proceed(job ? { [job.method.name]: job.standIn } : owner, name);
+    });
+  }
+
+  add(provided: ProvidedMethod): void {
+    const { instance, method } = provided;
     const { where, name } = method;
     if (!scheduledBy(instance, name)) {
       // A subclass or a test has replaced the method, and with it the job.
@@ -66,63 +80,45 @@ export function scheduledJobs(locker: Locker): Integration {
           'decorator above that has replaced the method and dropped its metadata: put @Cron or @Interval at the top.',
       );
     }
-    if (!singleton) {
-      throw new InvalidOptionsError(
-        `${where} would never run, since its class is transient or request-scoped, or injects something that is ` +
-          'request-scoped. Move the method to a provider of the default scope.',
-      );
-    }
-    if (registry && !explored)
+    requireSingleton(provided);
+    if (this.#registry && !this.#hasExplorer)
       throw new InvalidOptionsError(`${where} can't work with this version of @nestjs/schedule. Use one from 3 to 12.`);
-    const job = new ScheduledJob(locker, instance, method, () => registry);
-    const other = methods.get(job.id);
-    if (other && (other.owner !== instance.constructor || other.name !== name)) {
+    const job = new ScheduledJob(this.locker, instance, method);
+    const other = this.#jobs.find(({ id }) => id === job.id);
+    if (other && (other.instance.constructor !== instance.constructor || other.method.name !== name)) {
       throw new InvalidOptionsError(
-        `${where} has the same key as ${other.where}, so each tick would run only one of them. Give each job a key of its own.`,
+        `${where} has the same key as ${other.method.where}, so each tick would run only one of them. Give each job a key of its own.`,
       );
     }
-    methods.set(job.id, { ...method, owner: instance.constructor });
-    standIns.set(instance, (standIns.get(instance) ?? new Map()).set(name, job.standIn));
-    jobs.push(job);
+    this.#jobs.push(job);
   }
 
-  return {
-    adopt(instance) {
-      if (hasMethods(instance, 'doesExist', 'getCronJob', 'getInterval')) registry ??= instance as Registry;
-      if (!hasMethods(instance, 'lookupSchedulers', 'explore')) return;
-      explored = true;
-      wrapInstance(instance, 'lookupSchedulers', (proceed, [owner, name]) => {
-        const standIn = standIns.get(owner as object)?.get(name);
-        return proceed(standIn ? { [name as string]: standIn } : owner, name);
-      });
-    },
-    check(providers) {
-      for (const provider of providers) {
-        for (const method of provider.methods) {
-          if (method.decorator === '@OncePerTick') add(provider, method);
-          else if (method.decorator === '@WithLock') refusePlainLock(provider, method);
-        }
-      }
-    },
-    start: () => jobs.forEach((job) => job.start()),
-    stop: () => jobs.forEach((job) => job.stop()),
-  };
+  /** Without `ScheduleModule` there is no registry, and no job runs. */
+  start(): void {
+    if (this.#registry) for (const job of this.#jobs) job.start(this.#registry);
+  }
+
+  stop(): void {
+    for (const job of this.#jobs) job.stop();
+  }
 }
 
 function scheduledBy(instance: object, name: string | symbol): '@Cron' | '@Interval' | undefined {
   const method: unknown = Reflect.get(instance, name);
   if (typeof method !== 'function') return undefined;
-  return Reflect.hasMetadata(CRON, method) ? '@Cron' : Reflect.hasMetadata(INTERVAL, method) ? '@Interval' : undefined;
+  if (Reflect.hasMetadata(CRON, method)) return '@Cron';
+  return Reflect.hasMetadata(INTERVAL, method) ? '@Interval' : undefined;
 }
 
-function refusePlainLock({ instance, methods }: DecoratedProvider, { name, where }: DecoratedMethod): void {
+/** Refuses a scheduled method whose `@WithLock` would let it run on every instance. */
+export function refusePlainLock({ instance, method: { name, where } }: ProvidedMethod): void {
   const scheduler = scheduledBy(instance, name);
   const deliberate = (method: DecoratedMethod): boolean => {
     if (method.decorator !== '@WithLock') return method.decorator === '@OncePerTick';
     const { holdAtLeast, wait } = checkLockOptions(method.where, method.options);
     return Boolean(holdAtLeast) || wait !== undefined;
   };
-  if (!scheduler || methods.some((method) => method.name === name && deliberate(method))) return;
+  if (!scheduler || decoratedMethodsOf(instance).some((method) => method.name === name && deliberate(method))) return;
   throw new InvalidOptionsError(
     `${where} doesn't make its ${scheduler} job run once: each instance can take the lock in turn, and run the same tick. ` +
       'Use @OncePerTick in place of @WithLock. If every instance should run it, one at a time, give the lock a wait of its own.',
@@ -133,60 +129,44 @@ function refusePlainLock({ instance, methods }: DecoratedProvider, { name, where
 class ScheduledJob {
   /** Its strategy and its key. */
   readonly id: string;
-  /** The scheduler calls this, which only wakes the job: the server's clock and the record say whether a tick is due. */
+  /** The scheduler gets this in place of the method. It only wakes the job: the server says whether a tick is due. */
   readonly standIn: Method = () => this.#fired();
-  readonly #newJob: () => Job;
-  readonly #key: string;
+  readonly #definition: Omit<JobDefinition, 'schedule'>;
   readonly #name: string;
   readonly #interval: Schedule | undefined;
-  #schedule: () => Schedule | undefined = () => undefined;
   #job: Job | undefined;
   #cronJob: CronJob | undefined;
   #firedAt: unknown;
 
   constructor(
-    locker: Locker,
-    instance: object,
-    method: DecoratedMethod,
-    private readonly registry: () => Registry | undefined,
+    private readonly locker: Locker,
+    readonly instance: object,
+    readonly method: DecoratedMethod,
   ) {
-    const definition = jobOf(locker, instance, method);
-    definition.settings.strategy.require('ticks');
-    this.#key = definition.key;
-    this.id = JSON.stringify([definition.settings.strategy.name, definition.key]);
-    this.#newJob = () => new Job(locker, { ...definition, schedule: () => this.#schedule() }, logger);
+    const { key, settings } = (this.#definition = jobOf(locker, instance, method));
+    settings.strategy.require('ticks');
+    this.id = JSON.stringify([settings.strategy.name, key]);
 
-    const scheduled: object = Reflect.get(instance, method.name);
-    const metadata = new Map(
-      Reflect.getMetadataKeys(scheduled).map((key) => [key, Reflect.getMetadata(key, scheduled)]),
-    );
-    if (metadata.has(CRON) && metadata.has(INTERVAL))
+    const { standIn } = this;
+    copyMetadata(Reflect.get(instance, method.name), standIn);
+    const [cron, interval, name] = [CRON, INTERVAL, NAME].map((each) => Reflect.getMetadata(each, standIn));
+    if (cron && interval)
       throw new InvalidOptionsError(
         `${method.where} has both @Cron and @Interval, of which only one would count. Drop one.`,
       );
     // The scheduler would make up a name too, but we need it to find the job.
-    this.#name = metadata.get(NAME) || randomUUID();
-    metadata.set(NAME, this.#name);
-    if (metadata.has(CRON)) metadata.set(CRON, { ...metadata.get(CRON), name: this.#name });
-    else
-      this.#interval = every(
-        integer(`The interval of ${method.where}`, metadata.get(INTERVAL).timeout, 1, 2 ** 31 - 1),
-      );
-    for (const [key, value] of metadata) Reflect.defineMetadata(key, value, this.standIn);
+    this.#name = name || randomUUID();
+    Reflect.defineMetadata(NAME, this.#name, standIn);
+    if (cron) Reflect.defineMetadata(CRON, { ...cron, name: this.#name }, standIn);
+    else this.#interval = every(integer(`The interval of ${method.where}`, interval.timeout, 1, 2 ** 31 - 1));
   }
 
-  /** Without `ScheduleModule`, or if it is told to leave such jobs out, there is no job to follow. */
-  start(): void {
-    const [registry, name, interval] = [this.registry(), this.#name, this.#interval];
-    if (!registry?.doesExist(interval ? 'interval' : 'cron', name)) return;
-    if (interval) {
-      const timer = registry.getInterval(name);
-      // Nest's manual stops an interval with `clearInterval`, of which this field is the only sign.
-      const cleared = (): boolean => !registry.doesExist('interval', name) || Reflect.get(timer, '_destroyed') === true;
-      this.#schedule = () => (cleared() ? undefined : interval);
-    } else this.#followCron(registry.getCronJob(name));
-    // After a boot that failed, the application may be started again.
-    this.#job = this.#newJob();
+  /** If `ScheduleModule` is told to leave such jobs out, there is no job to follow. */
+  start(registry: Registry): void {
+    if (!registry.doesExist(this.#interval ? 'interval' : 'cron', this.#name)) return;
+    const schedule = this.#interval ? this.#followInterval(registry) : this.#followCron(registry);
+    // A stopped `Job` stays stopped, and the application may be started again after a boot that failed.
+    this.#job = new Job(this.locker, { ...this.#definition, schedule }, logger);
     this.#job.wake();
   }
 
@@ -194,30 +174,39 @@ class ScheduledJob {
     this.#job?.stop();
   }
 
-  #followCron(cronJob: CronJob): void {
-    const schedules = new WeakMap<CronTime, Schedule>();
-    this.#cronJob = cronJob;
+  #followInterval(registry: Registry): JobDefinition['schedule'] {
+    const timer = registry.getInterval(this.#name);
+    // Nest's manual stops an interval with `clearInterval`, of which this field is the only sign.
+    return () =>
+      registry.doesExist('interval', this.#name) && !Reflect.get(timer, '_destroyed') ? this.#interval : undefined;
+  }
+
+  #followCron(registry: Registry): JobDefinition['schedule'] {
+    const cronJob = (this.#cronJob = registry.getCronJob(this.#name));
     this.#firedAt = cronJob.lastDate();
-    this.#schedule = () => {
+    // `setTime` and `initialDelay` call it too.
+    wrapInstance(cronJob, 'start', (proceed) => {
+      proceed();
+      this.#job?.wake();
+    });
+    const schedules = new WeakMap<CronTime, Schedule>();
+    return () => {
       const { cronTime, isActive = cronJob.running } = cronJob;
       // A job for one date stops itself as it fires.
       if (!isActive && !(cronTime.realDate && cronJob.lastDate())) return undefined;
       if (!schedules.has(cronTime)) schedules.set(cronTime, cronSchedule(cronTime));
       return schedules.get(cronTime);
     };
-    // `setTime` and `initialDelay` call it too.
-    wrapInstance(cronJob, 'start', (proceed) => {
-      proceed();
-      this.#job?.wake();
-    });
   }
 
   #fired(): void {
     // The job's timer sets that date, and `fireOnTick()` doesn't.
-    if (this.#cronJob && this.#firedAt === (this.#firedAt = this.#cronJob.lastDate()))
+    const firedAt = this.#cronJob?.lastDate();
+    if (this.#cronJob && firedAt === this.#firedAt)
       logger.warn(
-        `The job ${quote(this.#key)} was fired by hand, which makes no tick due. To run it now, call its method.`,
+        `The job ${quote(this.#definition.key)} was fired by hand, which makes no tick due. To run it now, call its method.`,
       );
+    this.#firedAt = firedAt;
     this.#job?.wake();
   }
 }

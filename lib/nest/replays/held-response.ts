@@ -4,6 +4,7 @@ import { isDeepStrictEqual } from 'node:util';
 import { currentFrame } from '../../core/lock/call-chain.js';
 import { LockKeeper } from '../../core/lock/lock-keeper.js';
 import { MAX_RESULT_BYTES } from '../../core/once/result-items.js';
+import type { Method } from '../instances.js';
 
 export interface Head {
   readonly status: number;
@@ -14,8 +15,6 @@ export interface Head {
 export interface Written extends Head {
   readonly body?: Buffer;
 }
-
-type Method = (...args: unknown[]) => unknown;
 
 /**
  * Keeps back what is written to Node's response, which to its writers looks as if it had been sent. Express, Fastify,

@@ -5,9 +5,11 @@ import { Observable, type Subscriber } from 'rxjs';
 import { ResultNotStoredError } from '../../core/errors.js';
 import { quote } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
-import { planOnce, type OnceRequest } from '../../core/once/once-plan.js';
+import type { Locker } from '../../core/lock/locker.js';
+import { planOnce } from '../../core/once/once-plan.js';
 import type { CheckedOnceOptions } from '../../core/once/once.options.js';
-import { LockInterceptor, type CallPlan } from '../binding/lock.interceptor.js';
+import { LockInterceptor } from '../binding/lock.interceptor.js';
+import type { DecoratedMethod } from '../decorators/decorated-methods.js';
 import { responseOf } from '../transports/request-frame.js';
 import { AnswerNotStored, FirstRun, type Exchange } from './first-run.js';
 import { headersOf, HeldResponse } from './held-response.js';
@@ -16,11 +18,7 @@ import { answersByHand, runLast } from './route-metadata.js';
 import { toReplay, type StoredAnswer } from './stored-answer.js';
 
 /** One use of `@Idempotent`. */
-export interface IdempotentRoute {
-  readonly target: object;
-  readonly name: string | symbol;
-  readonly where: string;
-  readonly label: string;
+export interface IdempotentRoute extends DecoratedMethod {
   readonly once: CheckedOnceOptions;
   readonly scope: ((request: unknown) => unknown) | false;
   readonly optional: boolean;
@@ -35,16 +33,8 @@ const NO_ANSWER = {
 /** By response. An interceptor that retries the handler comes through again, and must not wait for its own request. */
 const firstRuns = new WeakMap<object, FirstRun>();
 
-/** Each route has a class of its own. */
-export const idempotentInterceptors = new WeakSet<object>();
-
 /** The interceptor of one route. It stands before the pipes, because a pipe may refuse what the first request has made. */
 export function idempotentInterceptor(route: IdempotentRoute): Type<NestInterceptor> {
-  const plan: CallPlan = (locker) => {
-    const once = planOnce(locker, route.once, { label: route.label, method: route.label });
-    return (_, [request]) => once(request as OnceRequest);
-  };
-
   @Injectable()
   class IdempotentInterceptor implements NestInterceptor {
     constructor(@Inject(LockInterceptor) private readonly locks: LockInterceptor) {
@@ -58,23 +48,22 @@ export function idempotentInterceptor(route: IdempotentRoute): Type<NestIntercep
       const key = idempotencyKeyOf(request, route.optional);
       if (key === undefined) return next.handle();
       const response = responseOf(args)!;
-      const once = (call: OnceRequest) => LockInterceptor.real(this.locks)!.call(plan, undefined, [call]);
+      const locker = LockInterceptor.lockerIn(this.locks)!;
       return new Observable((subscriber) => {
         const run = firstRuns.get(response);
         if (run) return run.handle(next, subscriber);
         const exchange = { route, request, response, before: headersOf(reply), manual: answersByHand(route) };
-        serve(exchange, key, once, next, subscriber).catch((error: unknown) => subscriber.error(error));
+        serve(exchange, key, locker, next, subscriber).catch((error: unknown) => subscriber.error(error));
       });
     }
   }
-  idempotentInterceptors.add(IdempotentInterceptor);
   return IdempotentInterceptor;
 }
 
 async function serve(
   exchange: Exchange & { route: IdempotentRoute },
   callersKey: string,
-  once: (call: OnceRequest) => Promise<unknown>,
+  locker: Locker,
   next: CallHandler<unknown>,
   subscriber: Subscriber<unknown>,
 ): Promise<void> {
@@ -91,6 +80,7 @@ async function serve(
   let stored: unknown = null;
   let failure: unknown;
   try {
+    const once = planOnce(locker, route.once, { label: route.label, method: route.title });
     stored = await once({ key, fingerprint: await fingerprintOf(request), handler });
   } catch (error) {
     if (!run && !(error instanceof ResultNotStoredError)) throw error;

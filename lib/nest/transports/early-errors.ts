@@ -1,4 +1,3 @@
-import { types } from 'node:util';
 import {
   Catch,
   type ArgumentsHost,
@@ -7,10 +6,10 @@ import {
   type HttpServer,
 } from '@nestjs/common';
 import { BaseExceptionFilter, type ApplicationConfig, type DiscoveryService, type NestContainer } from '@nestjs/core';
-import { catchError, finalize, isObservable, throwError } from 'rxjs';
+import { throwError } from 'rxjs';
 import { allWrappers } from '../container.js';
-import { hasMethods, probe, wrapInstance, type Method } from '../integrations/integration.js';
-import { answerBody, hasAnswer, httpOrGraphqlError, remoteError } from './remote-errors.js';
+import { hasMethods, probe, wrapInstance, type Method } from '../instances.js';
+import { answerBody, hasAnswer, httpOrGraphqlError } from './remote-errors.js';
 import { RequestFrame, responseOf } from './request-frame.js';
 import { enter, methodsOf } from './request-pipeline.js';
 
@@ -47,29 +46,12 @@ function coverGuard(guard: unknown): void {
   if (hasMethods(guard, 'canActivate')) probe(() => wrapInstance(guard, 'canActivate', activate));
 }
 
-/** The result keeps its kind. One guard may call another, and would take a promise in place of `false` for a yes. */
 function activate(proceed: Method, args: unknown[]): unknown {
+  // The application may call a guard itself, with anything.
   if (!hasMethods(args[0], 'getType', 'getArgs', 'getHandler')) return proceed(...args);
   const context = args[0] as ExecutionContext;
-  const transport = context.getType();
-  return enter(
-    context,
-    () => new RequestFrame(context.getArgs() ?? []),
-    (frame) => {
-      const end = () => void (frame.over = true);
-      const translate = async (error: unknown) => Promise.reject(await remoteError(error, transport, frame.request));
-      try {
-        const result = proceed(...args);
-        if (isObservable(result)) return result.pipe(catchError(translate), finalize(end));
-        if (types.isPromise(result)) return result.then((value) => value, translate).finally(end);
-        end();
-        return result;
-      } catch (error) {
-        end();
-        throw httpOrGraphqlError(error, transport, frame.request);
-      }
-    },
-  );
+  const makeFrame = () => new RequestFrame(context.getArgs() ?? []);
+  return enter(context, makeFrame, () => proceed(...args));
 }
 
 /** For `@Catch`: those of our errors that a remote caller is told about. */

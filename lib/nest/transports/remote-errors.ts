@@ -1,7 +1,7 @@
 import type { ServerResponse } from 'node:http';
 import { HttpException, Logger } from '@nestjs/common';
 import { DistributedError, type DistributedErrorCode } from '../../core/errors.js';
-import { wrapInstance, type Method } from '../integrations/integration.js';
+import { wrapInstance, type Method } from '../instances.js';
 import type { RequestState } from './request-frame.js';
 
 /**

@@ -1,10 +1,11 @@
+import { types } from 'node:util';
 import { Logger, UseInterceptors, type CallHandler, type ExecutionContext, type NestInterceptor } from '@nestjs/common';
 import { MetadataScanner, type DiscoveryService } from '@nestjs/core';
-import { catchError, finalize, type Observable } from 'rxjs';
+import { catchError, finalize, isObservable, type Observable } from 'rxjs';
 import { LockLostError } from '../../core/errors.js';
 import { patiently, within } from '../../core/lock/call-chain.js';
-import { hasMethods, probe } from '../integrations/integration.js';
-import { hasAnswer, remoteError } from './remote-errors.js';
+import { hasMethods, probe } from '../instances.js';
+import { hasAnswer, httpOrGraphqlError, remoteError } from './remote-errors.js';
 import { RequestFrame, responseOf, RouteFrame } from './request-frame.js';
 
 // @nestjs/microservices, websockets and graphql are optional, so their metadata keys can't be imported.
@@ -21,45 +22,41 @@ const FIELD_MIDDLEWARE = 'graphql:field_resolver_middleware';
 export function requestPipeline(ownLock?: string) {
   return {
     intercept(context: ExecutionContext, next: CallHandler<unknown>): Observable<unknown> {
-      const [transport, args] = [context.getType(), context.getArgs()];
-      return enter(
-        context,
-        () => (transport === 'http' && responseOf(args) ? new RouteFrame(args, ownLock) : new RequestFrame(args)),
-        (frame) =>
-          next.handle().pipe(
-            catchError(async (error: unknown) => {
-              reportDroppedEvent(error, context);
-              throw await remoteError(error, transport, frame.request);
-            }),
-            finalize(() => (frame.over = true)),
-          ),
-      );
+      const args = context.getArgs();
+      const isRoute = context.getType() === 'http' && responseOf(args);
+      const makeFrame = () => (isRoute ? new RouteFrame(args, ownLock) : new RequestFrame(args));
+      return enter(context, makeFrame, () => next.handle());
     },
   } satisfies NestInterceptor;
 }
 
-/** The first global interceptor, so that the locks and transactions of the application's own are inside the request. */
-export const requestStart: NestInterceptor = {
-  intercept(context, next) {
-    const args = context.getArgs();
-    if (context.getType() !== 'http' || !responseOf(args)) return next.handle();
-    const frame = new RouteFrame(args, undefined);
-    return within(frame, () => next.handle().pipe(finalize(() => (frame.over = true))));
-  },
-};
-
 /** Runs a guard or a handler in a new frame. An event waits as long as it takes, except on Kafka, which delivers it again. */
-export function enter<T>(
-  context: ExecutionContext,
-  makeFrame: () => RequestFrame,
-  work: (frame: RequestFrame) => T,
-): T {
-  const run = (): T => {
-    const frame = makeFrame();
-    return within(frame, () => work(frame));
-  };
+export function enter<T>(context: ExecutionContext, makeFrame: () => RequestFrame, work: () => T): T {
+  const run = () => runInFrame(makeFrame(), context.getType(), work, (error) => reportDroppedEvent(error, context));
   const patient = isEvent(context) && !hasMethods(context.getArgs()[1], 'getTopic', 'getPartition');
   return patient ? patiently(run) : run();
+}
+
+/**
+ * Ends the frame when `work` has ended, and turns our errors into the transport's. The result keeps its kind, since one guard
+ * may call another, and would take a promise in place of `false` for a yes.
+ */
+function runInFrame<T>(frame: RequestFrame, transport: string, work: () => T, report?: (error: unknown) => void): T {
+  const end = () => void (frame.over = true);
+  const translate = async (error: unknown): Promise<never> => {
+    report?.(error);
+    throw await remoteError(error, transport, frame.request);
+  };
+  try {
+    const result = within(frame, work);
+    if (isObservable(result)) return result.pipe(catchError(translate), finalize(end)) as T;
+    if (types.isPromise(result)) return result.then((value) => value, translate).finally(end) as T;
+    end();
+    return result;
+  } catch (error) {
+    end();
+    throw httpOrGraphqlError(error, transport, frame.request);
+  }
 }
 
 function isEvent(context: ExecutionContext): boolean {
@@ -112,15 +109,8 @@ export function coverFieldResolvers(discovery: DiscoveryService): void {
   }
 }
 
-async function resolveField(_context: unknown, next: () => unknown): Promise<unknown> {
-  const frame = new RequestFrame([]);
-  try {
-    return await within(frame, next);
-  } catch (error) {
-    throw await remoteError(error, 'graphql', frame.request);
-  } finally {
-    frame.over = true;
-  }
+function resolveField(_context: unknown, next: () => unknown): Promise<unknown> {
+  return runInFrame(new RequestFrame([]), 'graphql', async () => next());
 }
 
 export function methodsOf(prototype: Record<string, object> | null): object[] {

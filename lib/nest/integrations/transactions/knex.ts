@@ -1,5 +1,5 @@
 import type { Source } from '../../../core/transaction/transaction.js';
-import { hasMethods, wrapInstance, type Method } from '../integration.js';
+import { hasMethods, wrapInstance, type Method } from '../../instances.js';
 import { callAsTransaction, dialectNamed, textAt } from './library.js';
 
 interface Transactor {

@@ -1,6 +1,6 @@
 import type { FenceDialect } from '../../../core/transaction/sql.js';
 import { joinTransaction, runTransaction, type Source } from '../../../core/transaction/transaction.js';
-import { probe, type Method } from '../integration.js';
+import { probe, type Method } from '../../instances.js';
 
 /** Reads a string at the end of a path of properties. It never throws. */
 export function textAt(instance: object, ...path: string[]): string | undefined {

@@ -1,5 +1,5 @@
 import type { Source } from '../../../core/transaction/transaction.js';
-import { hasMethods, probe, wrapInstance, type Method } from '../integration.js';
+import { hasMethods, probe, wrapInstance, type Method } from '../../instances.js';
 import { callAsPart, callAsTransaction, dialectNamed, textAt } from './library.js';
 
 interface Manager extends Record<'transactional' | 'fork' | 'isInTransaction' | 'flush', Method> {

@@ -1,5 +1,5 @@
 import type { Source } from '../../../core/transaction/transaction.js';
-import { hasMethods, probe, wrapInstance } from '../integration.js';
+import { hasMethods, probe, wrapInstance } from '../../instances.js';
 import { callAsPart, callAsTransaction } from './library.js';
 
 /**

@@ -1,5 +1,5 @@
 import type { Source } from '../../../core/transaction/transaction.js';
-import { hasMethods, wrapInstance } from '../integration.js';
+import { hasMethods, wrapInstance } from '../../instances.js';
 import { callAsPart, callAsTransaction, dialectNamed, textAt } from './library.js';
 
 interface Client {

@@ -1,41 +1,4 @@
-/** One use of one of this package's decorators. */
-export interface DecoratedMethod {
-  /** Such as `'@WithLock'`. */
-  readonly decorator: string;
-  readonly name: string | symbol;
-  /** The prototype that declares the method. */
-  readonly target: object;
-  /** For messages: `@WithLock on Orders.place`. */
-  readonly where: string;
-  /** As the user gave it: a template, a list of them, or a function. */
-  readonly template: unknown;
-  /** As the user gave them. */
-  readonly options: unknown;
-}
-
-/** A provider or controller whose class has methods with this package's decorators. */
-export interface DecoratedProvider {
-  /** The object, or only its prototype if it is not a singleton. */
-  readonly instance: object;
-  /** `false` if it is transient, request-scoped, or injects something that is request-scoped. */
-  readonly singleton: boolean;
-  readonly methods: readonly DecoratedMethod[];
-}
-
-/**
- * Works with another library, or checks our own decorators, in one application. An error from `adopt`, `check` or
- * `start` fails the start-up, or the load of the lazy module.
- */
-export interface Integration {
-  /** Gets each singleton provider and controller once: before any `onModuleInit`, or when its lazy module has loaded. */
-  adopt?(instance: object): void;
-  /** Gets the decorated providers and controllers that are new, once `adopt` has had their modules' instances. */
-  check?(providers: readonly DecoratedProvider[]): void;
-  /** After every `onApplicationBootstrap`. */
-  start?(): void;
-  /** Before every `onModuleDestroy`, and before holders get their `shutdownTimeout`. */
-  stop?(): void;
-}
+// Reading and wrapping objects of unknown kind, which belong to the application or to other libraries.
 
 /** Reads from a provider of unknown kind. Some, such as the proxies of nestjs-cls, throw when they are read. */
 export function probe<T>(read: () => T): T | undefined {
@@ -90,6 +53,5 @@ export function wrapInstance<Name extends string>(
 
 /** Other libraries' decorators keep their metadata on the function, so one that stands in for it needs the same. */
 export function copyMetadata(from: object, to: object): void {
-  for (const key of Reflect.getOwnMetadataKeys(from))
-    Reflect.defineMetadata(key, Reflect.getOwnMetadata(key, from), to);
+  for (const key of Reflect.getMetadataKeys(from)) Reflect.defineMetadata(key, Reflect.getMetadata(key, from), to);
 }
