@@ -4,8 +4,9 @@
 //   collected, which Node does on its event loop. The guard can block its loop to read it; `run` has a lock to renew.
 import { spawn } from 'node:child_process';
 import { once } from 'node:events';
+import { ignore } from '../core/caught.js';
 import { statusAfter } from './exit-status.js';
-import { OTHER_SIGNALS, pause, processOf, ProcessTree, STOP_SIGNALS } from './process-tree.js';
+import { block, OTHER_SIGNALS, processOf, ProcessTree, STOP_SIGNALS } from './process-tree.js';
 
 /** What the guard tells `run`, in this order. An `error` takes the place of the last two. */
 export interface GuardMessage {
@@ -22,7 +23,7 @@ const SIGNAL_BITS = 0x7f;
 
 const parent = process.ppid;
 const tree = new ProcessTree(process.argv[2]!, process.pid);
-const tell = (message: GuardMessage): unknown => process.send!(message, () => {});
+const tell = (message: GuardMessage): unknown => process.send!(message, ignore);
 
 async function runCommand([program, ...args]: string[]): Promise<number> {
   // A session of its own, so that its processes can be told from those of whoever started `run`.
@@ -30,7 +31,7 @@ async function runCommand([program, ...args]: string[]): Promise<number> {
   let killedBy = 0;
   if (child.pid !== undefined) {
     tell({ pid: (tree.leader = child.pid) });
-    while (process.ppid === parent && processOf(child.pid)?.running) pause(POLL_INTERVAL);
+    while (process.ppid === parent && processOf(child.pid)?.running) block(POLL_INTERVAL);
     killedBy = (processOf(child.pid)?.waitStatus ?? 0) & SIGNAL_BITS;
   }
   const [code, signal] = await once(child, 'exit');
@@ -40,7 +41,7 @@ async function runCommand([program, ...args]: string[]): Promise<number> {
 // Under this name it outlives a `pkill node` that ends `run`.
 process.title = 'lock-guard';
 // A service manager signals every process of its unit, and it is for `run` to pass a signal on.
-for (const signal of [...STOP_SIGNALS, ...OTHER_SIGNALS]) process.on(signal, () => {});
+for (const signal of [...STOP_SIGNALS, ...OTHER_SIGNALS]) process.on(signal, ignore);
 process.on('message', (command: string[]) => {
   runCommand(command).then(
     (status) => tell({ status }),

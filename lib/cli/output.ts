@@ -1,4 +1,5 @@
 import ms from 'ms';
+import type { LockHolder } from '../core/strategy.js';
 
 /** What a terminal would obey, hide or reorder. */
 const UNPRINTABLE = /[\p{Cc}\p{Cf}\p{Cs}\p{Zl}\p{Zp}]/gu;
@@ -12,19 +13,13 @@ const escape = (text: string): string =>
       .join(''),
   );
 
-export const messageOf = (error: unknown): string => (error instanceof Error ? error.message : String(error));
-
+/** A key in `text` must be quoted, so that a line break in it doesn't begin a line. */
 export function print(text: string): void {
-  process.stdout.write(`${text}\n`);
-}
-
-/** For a sentence with a user's text in it. */
-export function printLine(text: string): void {
-  print(escape(text));
+  process.stdout.write(`${text.split('\n').map(escape).join('\n')}\n`);
 }
 
 export function printJson(value: unknown): void {
-  print(JSON.stringify(value, undefined, 2).split('\n').map(escape).join('\n'));
+  print(JSON.stringify(value, undefined, 2));
 }
 
 /** The last column isn't padded, so it is the place for text of any length and width. */
@@ -46,8 +41,13 @@ export function note(message: string): void {
 }
 
 /** Such as `'3m ago'` or `'in 25s'`. */
-export function relativeTime(time: number | Date | undefined, now = Date.now()): string | undefined {
+export function relativeTime(time: Date | undefined): string | undefined {
   if (time === undefined) return undefined;
-  const ahead = Math.round(Number(time) - now);
+  const ahead = Number(time) - Date.now();
   return ahead > 0 ? `in ${ms(ahead)}` : `${ms(-ahead)} ago`;
+}
+
+export function nameHolder({ kind, host, pid }: LockHolder): string {
+  if (kind === 'holdAtLeast' || kind === 'lease') return 'no process';
+  return host === undefined ? 'unknown' : `${host} pid ${pid}`;
 }

@@ -9,7 +9,7 @@ export const OTHER_SIGNALS = ['SIGUSR1', 'SIGUSR2', 'SIGWINCH'] as const;
 const KILL_TIMEOUT = 1000;
 
 /** Blocks the event loop. */
-export const pause = (ms: number): unknown => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);
+export const block = (ms: number): unknown => Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, ms);
 
 /** A command and every process that it starts. */
 export class ProcessTree {
@@ -19,9 +19,9 @@ export class ProcessTree {
   #known = new Set<string>();
 
   constructor(
-    /** A variable in the environment of its processes. It finds a daemon that has left the session and lost its parent. */
-    private readonly mark: string,
-    /** The guard has the mark too, and is no member. */
+    /** The name of a variable in the environment of its processes. It finds a daemon that has left the session and lost its parent. */
+    private readonly variable: string,
+    /** The guard has that variable too, and is no member. */
     private readonly guard: number | undefined,
   ) {}
 
@@ -39,7 +39,7 @@ export class ProcessTree {
     // Stop the group first: finding them all takes a while, and the end of a parent would hide its children.
     this.#signalGroup('SIGSTOP');
     const deadline = performance.now() + KILL_TIMEOUT;
-    while (this.signal('SIGKILL') && performance.now() < deadline) pause(2);
+    while (this.signal('SIGKILL') && performance.now() < deadline) block(2);
   }
 
   async untilGone(): Promise<void> {
@@ -57,7 +57,7 @@ export class ProcessTree {
     const members = new Set(
       all.filter(
         ({ pid, session, identity }) =>
-          session === this.leader || this.#known.has(identity) || readProc(pid, 'environ').includes(this.mark),
+          session === this.leader || this.#known.has(identity) || readProc(pid, 'environ').includes(this.variable),
       ),
     );
     // A set's loop also visits what is added during it.

@@ -1,13 +1,14 @@
 import { existsSync } from 'node:fs';
 import { pathToFileURL } from 'node:url';
+import { ignore, messageOf } from '../core/caught.js';
 import { distributedSettings, type DistributedOptions } from '../core/distributed.options.js';
 import { InvalidOptionsError } from '../core/errors.js';
 import { LockService } from '../core/lock.service.js';
 import { invalid, show } from '../core/option-checks.js';
 import { Runtime } from '../core/runtime.js';
 import type { ConnectedStrategy } from '../core/server/connected-strategy.js';
-import type { Backend, Strategy } from '../core/strategy.js';
-import { messageOf, note } from './output.js';
+import type { Strategy } from '../core/strategy.js';
+import { note } from './output.js';
 import { strategyAt, type Use } from './strategy-url.js';
 
 /** The flags that every command takes. */
@@ -25,7 +26,7 @@ export type Target = DistributedOptions & { strategy: Strategy };
 export interface Connection {
   readonly locks: LockService;
   readonly strategy: ConnectedStrategy;
-  readonly backend: Backend;
+  readonly target: Target;
 }
 
 export async function loadConfig(path: string): Promise<DistributedOptions> {
@@ -90,18 +91,11 @@ export async function connected<T>(
   work: (connection: Connection) => Promise<T>,
   warn: (message: string) => void = note,
 ): Promise<T> {
-  const runtime = await Runtime.start({ ...target, snowflake: false, shutdownTimeout: 0 }, { log() {}, warn });
+  const runtime = await Runtime.start({ ...target, snowflake: false, shutdownTimeout: 0 }, { log: ignore, warn });
   try {
     const { strategy } = runtime.locker.settings({});
-    return await work({ locks: new LockService(runtime.locker), strategy, backend: strategy.backend });
+    return await work({ locks: new LockService(runtime.locker), strategy, target });
   } finally {
     await runtime.close();
   }
-}
-
-/** A worker slot's record, and the server's clock. The record stays as it is. */
-export async function readSlot(backend: Backend, slot: number): Promise<{ stored: string | undefined; now: number }> {
-  let seen!: { stored: string | undefined; now: number };
-  await backend.updateSlot(slot, (stored, now) => void (seen = { stored, now }));
-  return seen;
 }

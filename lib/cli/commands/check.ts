@@ -1,12 +1,13 @@
 import { randomUUID } from 'node:crypto';
 import { setTimeout as sleep } from 'node:timers/promises';
+import { ignore, messageOf } from '../../core/caught.js';
 import { encodeLayouts, LAYOUTS_SLOT } from '../../core/snowflake/layout-watch.js';
 import { snowflakeSettings } from '../../core/snowflake/snowflake.options.js';
 import type { Backend, Capability, Finding, Ticket } from '../../core/strategy.js';
 import { findingsOf } from '../../strategies/shared/findings.js';
 import { EXIT } from '../exit-status.js';
-import { messageOf, printJson, printTable } from '../output.js';
-import { connected, readSlot, targetOf, type CommonFlags, type Connection, type Target } from '../target.js';
+import { printJson, printTable } from '../output.js';
+import { connected, targetOf, type CommonFlags, type Connection } from '../target.js';
 
 const SLOW_ROUND_TRIP = 50;
 const LARGE_OFFSET = 1000;
@@ -19,7 +20,7 @@ export async function check(flags: CommonFlags): Promise<number> {
   const warnings = new Set<string>();
   const connect = <T>(work: (connection: Connection) => Promise<T>): Promise<T> =>
     connected(target, work, (warning) => warnings.add(warning));
-  const findings = await connect((first) => connect((second) => runChecks(target, first, second, [...warnings])));
+  const findings = await connect((first) => connect((second) => runChecks(first, second, [...warnings])));
 
   if (flags.json) printJson(findings);
   else {
@@ -32,17 +33,17 @@ export async function check(flags: CommonFlags): Promise<number> {
   return findings.some(({ status }) => status === 'problem') ? EXIT.failed : EXIT.ok;
 }
 
-async function runChecks(target: Target, first: Connection, second: Connection, logged: string[]): Promise<Finding[]> {
+async function runChecks(first: Connection, second: Connection, logged: string[]): Promise<Finding[]> {
   const prefix = `nestjs-distributed:check:${randomUUID()}:`;
   const checks: Record<string, () => Promise<Finding[]>> = {
-    'round trip': () => checkRoundTrip(first.backend),
-    clock: () => checkClock(first.backend),
-    rights: () => checkRights(first, target, prefix),
+    'round trip': () => checkRoundTrip(first.strategy.backend),
+    clock: () => checkClock(first.strategy.backend),
+    rights: () => checkRights(first, prefix),
     'wake-ups': () => checkWakeUps(first, second, `${prefix}wake-up`),
     // The second connection has just waited, so it knows whether wake-ups arrive. A strategy that judges its server includes
     // all that it has logged; of any other, the warnings of its start are shown.
     settings: async () =>
-      second.backend.operating?.check() ?? logged.map((warning) => findingsOf('start-up')('warning', warning)),
+      second.strategy.backend.operating?.check() ?? logged.map((warning) => findingsOf('start-up')('warning', warning)),
   };
   const findings: Finding[] = [];
   for (const [name, run] of Object.entries(checks)) {
@@ -71,7 +72,8 @@ async function checkRoundTrip(backend: Backend): Promise<Finding[]> {
 async function checkClock(backend: Backend): Promise<Finding[]> {
   const finding = findingsOf('clock');
   const before = Date.now();
-  const { now } = await readSlot(backend, LAYOUTS_SLOT);
+  let now!: number;
+  await backend.updateSlot(LAYOUTS_SLOT, (_, serverTime) => void (now = serverTime));
   // The server read its clock at some time between our two readings, so only what lies outside them is certain.
   const offset = Math.round(now - Math.min(Math.max(now, before), Date.now()));
   if (Math.abs(offset) < LARGE_OFFSET)
@@ -91,21 +93,22 @@ const AT_ONCE = { wait: 0 };
 /** Each uses a key of its own, and leaves nothing that lasts. */
 const TRIALS: Record<'lock' | Capability, (connection: Connection, key: string) => Promise<unknown>> = {
   lock: ({ locks }, key) => locks.withLock(key, () => locks.inspect(key), AT_ONCE),
-  shared: ({ locks }, key) => locks.withLock(key, () => {}, { ...AT_ONCE, shared: true }),
-  limit: ({ locks }, key) => locks.withLock(key, () => {}, { ...AT_ONCE, limit: 2 }),
-  holdAtLeast: ({ locks }, key) => locks.withLock(key, () => {}, { ...AT_ONCE, holdAtLeast: 500 }),
+  shared: ({ locks }, key) => locks.withLock(key, ignore, { ...AT_ONCE, shared: true }),
+  limit: ({ locks }, key) => locks.withLock(key, ignore, { ...AT_ONCE, limit: 2 }),
+  holdAtLeast: ({ locks }, key) => locks.withLock(key, ignore, { ...AT_ONCE, holdAtLeast: 500 }),
   once: ({ locks }, key) => locks.once(key, () => 1, { ...AT_ONCE, keep: '10s' }).then(() => locks.forget(key)),
   lease: async ({ locks }, key) =>
     locks.endLease(await locks.extendLease(await locks.lease(key, { ttl: '10s' }), '10s')),
   list: ({ locks }, key) => locks.withLock(key, () => locks.list({ prefix: key, limit: 1 }), AT_ONCE),
   revoke: ({ locks }, key) => locks.acquire(key, AT_ONCE).then(() => locks.revoke(key)),
   // Records can't be deleted, so this makes none. It writes an existing one back as it is, or else only reads.
-  async ticks({ backend: { ticks } }, unusedKey) {
-    const [key = unusedKey] = (await ticks!.list()).keys();
-    await ticks!.update(key, (stored) => stored);
+  async ticks({ strategy }, unusedKey) {
+    const ticks = strategy.backend.ticks!;
+    const [key = unusedKey] = (await ticks.list()).keys();
+    await ticks.update(key, (stored) => stored);
   },
   // A call with callsPerTurn would hide a refusal: it just goes on without turns.
-  async turns({ backend }, key) {
+  async turns({ strategy: { backend } }, key) {
     let ticket!: Ticket;
     try {
       await new Promise((held, failed) => {
@@ -121,7 +124,8 @@ const TRIALS: Record<'lock' | Capability, (connection: Connection, key: string) 
 };
 
 /** Does once each thing that the strategy offers. */
-async function checkRights(connection: Connection, target: Target, prefix: string): Promise<Finding[]> {
+async function checkRights(connection: Connection, prefix: string): Promise<Finding[]> {
+  const { strategy, target } = connection;
   const finding = findingsOf('rights');
   const offered = ['lock', ...target.strategy.offers] as const;
   const trials = new Map<string, () => Promise<unknown>>(
@@ -129,7 +133,7 @@ async function checkRights(connection: Connection, target: Target, prefix: strin
   );
   if (snowflakeSettings(target.snowflake).enabled) {
     trials.set('worker slots', () =>
-      connection.backend.updateSlot(LAYOUTS_SLOT, (stored) => stored ?? encodeLayouts([])),
+      strategy.backend.updateSlot(LAYOUTS_SLOT, (stored) => stored ?? encodeLayouts([])),
     );
   }
   const failures: Finding[] = [];
@@ -155,7 +159,7 @@ async function checkWakeUps(holder: Connection, waiter: Connection, key: string)
     sleep(HOLD_TIME).then(() => (void lock.release(), performance.now())),
   ]);
   const took = `A waiter got the key ${Math.round(grantedAt - releasedAt)} ms after its release.`;
-  if (waiter.backend.polling) return [finding('warning', `${took} It had to poll, since no wake-up arrives.`)];
+  if (waiter.strategy.backend.polling) return [finding('warning', `${took} It had to poll, since no wake-up arrives.`)];
   if (grantedAt - releasedAt < SLOW_HAND_OFF) return [finding('ok', took)];
   return [finding('warning', took, 'Connect to the server directly: a proxy in between may be dropping its messages.')];
 }

@@ -1,20 +1,20 @@
 import { text } from 'node:stream/consumers';
+import { messageOf } from '../../core/caught.js';
 import { InvalidOptionsError } from '../../core/errors.js';
 import { invalid } from '../../core/option-checks.js';
 import { explain } from '../../core/snowflake/layout.js';
 import { snowflakeSettings, type SnowflakeOptions } from '../../core/snowflake/snowflake.options.js';
 import { EXIT } from '../exit-status.js';
-import { messageOf, note, print, printJson } from '../output.js';
+import { note, print, printJson } from '../output.js';
 import { loadConfig, type CommonFlags } from '../target.js';
 
 /** One id with a comma after every three digits, and not a list of small ones. */
 const GROUPED_DIGITS = /(?<![\d,])\d{1,3}(,\d{3}){3,}(?!\d)/g;
 
+type Flags = CommonFlags & { epoch?: string; bits?: string };
+
 /** Explains each id that it can, and names the others on standard error. */
-export async function explainIds(
-  written: readonly string[],
-  flags: CommonFlags & { epoch?: string; bits?: string },
-): Promise<number> {
+export async function explainIds(flags: Flags, written: readonly string[]): Promise<number> {
   const configured = flags.config === undefined ? undefined : (await loadConfig(flags.config)).snowflake;
   const { epoch, bits }: SnowflakeOptions = configured || {};
   const { layout } = snowflakeSettings({

@@ -1,9 +1,8 @@
 import { decodeTickRecord, type TickRecord } from '../../core/ticks/tick-record.js';
 import type { LockHolder } from '../../core/strategy.js';
 import { InvalidOptionsError } from '../../core/errors.js';
-import { EXIT } from '../exit-status.js';
-import { print, printJson, printTable, relativeTime } from '../output.js';
-import { connected, inNamespace, targetOf, type CommonFlags, type Connection } from '../target.js';
+import { nameHolder, print, printJson, printTable, relativeTime } from '../output.js';
+import { inNamespace, type CommonFlags, type Connection } from '../target.js';
 
 /** A tick that was due this recently may be about to begin. */
 const TIME_TO_BEGIN = 5000;
@@ -19,13 +18,13 @@ interface JobState {
   readonly runner?: LockHolder;
 }
 
-export async function showJobs(flags: CommonFlags): Promise<number> {
-  const target = await targetOf(flags);
+export async function showJobs(connection: Connection, flags: CommonFlags): Promise<void> {
+  const { target } = connection;
   if (!target.strategy.offers.includes('ticks'))
     throw new InvalidOptionsError(
       `The ${target.strategy.name} strategy keeps no scheduled jobs. Choose another with --strategy.`,
     );
-  const jobs = await connected(target, readJobs);
+  const jobs = await readJobs(connection);
   if (flags.json) printJson(jobs);
   else if (jobs.length === 0) print(`No job with @OncePerTick has been started${inNamespace(target)}`);
   else {
@@ -35,16 +34,15 @@ export async function showJobs(flags: CommonFlags): Promise<number> {
         state,
         lastTick?.toJSON(),
         relativeTime(nextTick),
-        runner && (runner.host === undefined ? 'unknown' : `${runner.host} pid ${runner.pid}`),
+        runner && nameHolder(runner),
         key,
       ]),
     );
   }
-  return EXIT.ok;
 }
 
-async function readJobs({ locks, backend }: Connection): Promise<JobState[]> {
-  const records = await backend.ticks!.list();
+async function readJobs({ locks, strategy }: Connection): Promise<JobState[]> {
+  const records = await strategy.ask('new', '', ({ ticks }) => ticks!.list(), Infinity);
   const jobs: JobState[] = [];
   for (const key of [...records.keys()].toSorted()) {
     const record = decodeTickRecord(records.get(key));

@@ -3,9 +3,10 @@ import { randomUUID } from 'node:crypto';
 import { on } from 'node:events';
 import { realpathSync } from 'node:fs';
 import { dirname, join } from 'node:path';
+import { ignore } from '../../core/caught.js';
 import { distributedSettings } from '../../core/distributed.options.js';
 import { InvalidOptionsError } from '../../core/errors.js';
-import { checkKey, quote } from '../../core/lock/keys.js';
+import { quote } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
 import { DEFAULT_WAIT, MIN_TTL } from '../../core/lock/lock.options.js';
 import { duration } from '../../core/option-checks.js';
@@ -18,15 +19,12 @@ import { connected, targetOf, type CommonFlags } from '../target.js';
 /** As a shell reports them. */
 const [NOT_EXECUTABLE, NOT_FOUND] = [126, 127];
 
-export async function run(
-  key: string,
-  command: readonly string[],
-  flags: CommonFlags & { wait?: string; ttl?: string },
-): Promise<number> {
+type Flags = CommonFlags & { wait?: string; ttl?: string };
+
+export async function run(flags: Flags, key: string, words: readonly string[]): Promise<number> {
   if (process.platform === 'win32') {
     throw new InvalidOptionsError("run needs Linux or macOS: on Windows it can't end a command's children. Use WSL.");
   }
-  checkKey(key);
   const wait = duration('--wait', flags.wait ?? DEFAULT_WAIT, 0, true);
   const target = await targetOf(flags, { migrate: true, holdsLock: true });
   // The module's ttl, not the call's: on ZooKeeper that sets the session timeout.
@@ -38,15 +36,15 @@ export async function run(
   for (const signal of STOP_SIGNALS) process.on(signal, () => onStop(signal));
 
   // The guard starts before the connection is made, so that neither it nor the command inherits a socket.
-  const job = new Job(shutdownTimeout);
-  await job.ready();
+  const command = new GuardedCommand(words, shutdownTimeout);
+  await command.ready();
 
   return connected(target, async ({ locks }) => {
     const waiting = new AbortController();
     onStop = (signal) => waiting.abort(signal);
     const handler = (lock: Lock): Promise<number> => {
-      onStop = (signal) => job.stop(signal);
-      return job.run(command, lock);
+      onStop = (signal) => command.stop(signal);
+      return command.run(lock);
     };
     try {
       return await locks.withLock(key, handler, { wait, signal: waiting.signal });
@@ -66,7 +64,7 @@ export async function run(
 }
 
 /** The command under its lock, and the guard process that starts it. No process of the command outlives the lock. */
-class Job {
+class GuardedCommand {
   readonly #guard: ChildProcess;
   readonly #messages: AsyncIterator<GuardMessage[]>;
   readonly #tree: ProcessTree;
@@ -74,16 +72,19 @@ class Job {
   #started: Promise<GuardMessage> | undefined;
   #killTimer: NodeJS.Timeout | undefined;
 
-  constructor(private readonly timeToStop: number) {
-    const mark = `DISTRIBUTED_RUN_${randomUUID().replaceAll('-', '')}`;
+  constructor(
+    private readonly words: readonly string[],
+    private readonly timeToStop: number,
+  ) {
+    const variable = `DISTRIBUTED_RUN_${randomUUID().replaceAll('-', '')}`;
     // It has a session of its own, so that it outlives a kill of our whole process group.
-    const guard = (this.#guard = fork(join(dirname(realpathSync(process.argv[1]!)), 'guard.js'), [mark], {
+    const guard = (this.#guard = fork(join(dirname(realpathSync(process.argv[1]!)), 'guard.js'), [variable], {
       detached: true,
       execArgv: [],
-      env: { ...process.env, [mark]: '1' },
+      env: { ...process.env, [variable]: '1' },
     }));
     this.#messages = on(guard, 'message', { close: ['close'] });
-    this.#tree = new ProcessTree(mark, guard.pid);
+    this.#tree = new ProcessTree(variable, guard.pid);
   }
 
   async ready(): Promise<void> {
@@ -91,20 +92,20 @@ class Job {
   }
 
   /** Resolves to the command's status once all its processes have ended. */
-  async run(command: readonly string[], lock: Lock): Promise<number> {
+  async run(lock: Lock): Promise<number> {
     const tree = this.#tree;
     lock.assertHeld();
     // A lost key passes on at once, so there is no time to ask the command to stop.
     lock.signal.addEventListener('abort', () => this.#kill());
     for (const signal of OTHER_SIGNALS) process.on(signal, () => this.#pass(signal));
     // Ctrl+Z would stop the renewals and not the command.
-    process.on('SIGTSTP', () => {});
-    this.#guard.send(command, () => {});
+    process.on('SIGTSTP', ignore);
+    this.#guard.send(this.words, ignore);
     try {
       const { pid, error } = await (this.#started = this.#hear());
       if (error !== undefined) {
         note(
-          `Could not start ${quote(command[0])} (${error}). Give the program and each argument apart: no shell reads them.`,
+          `Could not start ${quote(this.words[0])} (${error}). Give the program and each argument apart: no shell reads them.`,
         );
         return error === 'ENOENT' ? NOT_FOUND : NOT_EXECUTABLE;
       }

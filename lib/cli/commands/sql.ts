@@ -3,13 +3,12 @@ import { fenceSchema } from '../../core/fence/statements.js';
 import { oneOf } from '../../core/option-checks.js';
 import { dialectOf } from '../../core/transaction/sql.js';
 import { postgresSchema } from '../../postgres.js';
-import { EXIT } from '../exit-status.js';
 import { print, printJson } from '../output.js';
 import type { CommonFlags } from '../target.js';
 
 type Flags = CommonFlags & { schema?: string; dialect?: string; table?: string };
 
-export async function printSql(what: string, flags: Flags): Promise<number> {
+export async function printSql(flags: Flags, what = 'postgres'): Promise<void> {
   const fence = oneOf("sql's argument", what, ['postgres', 'fence']) === 'fence';
   const stray = (fence ? (['schema'] as const) : (['dialect', 'table'] as const)).find((flag) => flag in flags);
   if (stray) throw new InvalidOptionsError(`--${stray} belongs to "sql ${fence ? 'postgres' : 'fence'}".`);
@@ -18,5 +17,4 @@ export async function printSql(what: string, flags: Flags): Promise<number> {
     : postgresSchema(flags.schema);
   if (flags.json) printJson({ sql });
   else print(sql.trim());
-  return EXIT.ok;
 }

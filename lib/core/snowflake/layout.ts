@@ -65,6 +65,10 @@ export class Layout {
     return new Layout(epoch, { timestamp, datacenter, worker, sequence });
   }
 
+  toJSON(): SnowflakePreset {
+    return { epoch: this.epoch, bits: this.bits };
+  }
+
   describe(): string {
     return `epoch ${new Date(this.epoch).toISOString()} and bits ${writeBits(this.bits)}`;
   }
