@@ -1,4 +1,4 @@
-import type { Channel } from 'node:diagnostics_channel';
+import type { Channel, ChannelListener } from 'node:diagnostics_channel';
 import {
   metrics,
   trace,
@@ -21,10 +21,17 @@ import { VERSION } from '../core/version.js';
 import { CallRecorder, guarded, traceOnce } from './call-recorder.js';
 import { ATTRIBUTES, createInstruments, LockNames, type Instruments } from './instruments.js';
 
-const attributesOf = ({ name, strategy }: JobDelay): Attributes => ({
-  [ATTRIBUTES.name]: name,
+/** The strategy that an event is about, and the job if it is about one. */
+type Subject = { strategy: string; name?: string };
+
+const attributesOf = ({ name, strategy }: Subject): Attributes => ({
+  ...(name !== undefined && { [ATTRIBUTES.name]: name }),
   [ATTRIBUTES.strategy]: strategy,
 });
+
+function listener<Message>(channel: Channel, record: (message: Message) => void): [Channel, ChannelListener] {
+  return [channel, (message) => guarded(() => record(message as Message))];
+}
 
 /**
  * Spans and metrics for every lock call of this process. Put it into an OpenTelemetry SDK's `instrumentations`, or call
@@ -39,17 +46,21 @@ export class DistributedInstrumentation {
   #meterProvider: MeterProvider | undefined;
   #made: { provider: MeterProvider; instruments: Instruments } | undefined;
 
-  readonly #listeners = new Map<Channel, (message: unknown) => void>([
-    [callChannel, (call) => guarded(() => this.#follow(call as TracedCall))],
-    [onceChannel, (call) => guarded(() => this.#followOnce(call as TracedOnce))],
-    [outageChannel, (event) => guarded(() => this.#count('outages', event))],
-    [runChannel, (delay) => guarded(() => this.#recordRun(delay as JobDelay))],
-    [channels.lost, (event) => guarded(() => this.#count('losses', event))],
+  readonly #listeners = new Map([
+    listener(callChannel, (call: TracedCall) => {
+      call.tracer ??= new CallRecorder(call, this.#names.of(call), this.#tracer(), this.#instruments());
+    }),
+    listener(onceChannel, (call: TracedOnce) => traceOnce(call, this.#names.of(call), this.#tracer())),
+    listener(outageChannel, (event: Subject) => this.#instruments().outages.add(1, attributesOf(event))),
+    listener(channels.lost, (event: Subject) => this.#instruments().losses.add(1, attributesOf(event))),
+    listener(runChannel, (delay: JobDelay) =>
+      this.#instruments().jobDelay.record(delay.ms / 1000, attributesOf(delay)),
+    ),
   ]);
 
   /** Records the calls that begin from now on. Safe to repeat. */
   enable(): void {
-    if (!this.#enabled) for (const [channel, listener] of this.#listeners) channel.subscribe(listener);
+    if (!this.#enabled) for (const [channel, listen] of this.#listeners) channel.subscribe(listen);
     this.#enabled = true;
     // The gauge has to exist even if no job ever gets to run.
     guarded(() => this.#instruments());
@@ -57,7 +68,7 @@ export class DistributedInstrumentation {
 
   /** Records no new calls. Those under way are followed to their end. */
   disable(): void {
-    for (const [channel, listener] of this.#listeners) channel.unsubscribe(listener);
+    for (const [channel, listen] of this.#listeners) channel.unsubscribe(listen);
     this.#enabled = false;
   }
 
@@ -79,25 +90,9 @@ export class DistributedInstrumentation {
     else this.disable();
   }
 
-  #follow(call: TracedCall): void {
-    call.tracer ??= new CallRecorder(call, this.#names.of(call), this.#tracer(), this.#instruments());
-  }
-
-  #followOnce(call: TracedOnce): void {
-    traceOnce(call, this.#names.of(call), this.#tracer());
-  }
-
   #tracer(): Tracer {
     const provider = this.#tracerProvider ?? trace.getTracerProvider();
     return provider.getTracer(this.instrumentationName, this.instrumentationVersion);
-  }
-
-  #count(counter: 'outages' | 'losses', event: unknown): void {
-    this.#instruments()[counter].add(1, { [ATTRIBUTES.strategy]: (event as { strategy: string }).strategy });
-  }
-
-  #recordRun(delay: JobDelay): void {
-    this.#instruments().jobDelay.record(delay.ms / 1000, attributesOf(delay));
   }
 
   readonly #observeJobs = (gauge: ObservableResult): void => {

@@ -1,11 +1,4 @@
-import {
-  ValueType,
-  type Counter,
-  type Histogram,
-  type Meter,
-  type ObservableGauge,
-  type UpDownCounter,
-} from '@opentelemetry/api';
+import { ValueType, type Meter } from '@opentelemetry/api';
 import type { TracedCall } from '../core/lock/call-tracing.js';
 
 export const ATTRIBUTES = {
@@ -18,17 +11,7 @@ export const ATTRIBUTES = {
   errorType: 'error.type',
 } as const;
 
-export interface Instruments {
-  readonly waitDuration: Histogram;
-  readonly holdDuration: Histogram;
-  readonly waiting: UpDownCounter;
-  readonly held: UpDownCounter;
-  readonly calls: Counter;
-  readonly losses: Counter;
-  readonly outages: Counter;
-  readonly jobDelay: Histogram;
-  readonly jobOverdue: ObservableGauge;
-}
+export type Instruments = ReturnType<typeof createInstruments>;
 
 /** In seconds. The SDK's own buckets are made for milliseconds, and would put nearly every call into the first. */
 const BUCKETS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300];
@@ -36,43 +19,36 @@ const BUCKETS = [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10,
 /** A tick that was missed can be hours late. */
 const JOB_BUCKETS = [...BUCKETS, 900, 3600, 21_600, 86_400];
 
-const seconds = (description: string, buckets = BUCKETS) => ({
-  description,
-  unit: 's',
-  advice: { explicitBucketBoundaries: buckets },
-});
-const count = (unit: string, description: string) => ({ description, unit, valueType: ValueType.INT });
-
-export function createInstruments(meter: Meter): Instruments {
+export function createInstruments(meter: Meter) {
+  const histogram = (name: string, description: string, buckets = BUCKETS) =>
+    meter.createHistogram(name, { description, unit: 's', advice: { explicitBucketBoundaries: buckets } });
+  const counter = (name: string, unit: string, description: string) =>
+    meter.createCounter(name, { description, unit, valueType: ValueType.INT });
+  const callsNow = (name: string, description: string) =>
+    meter.createUpDownCounter(name, { description, unit: '{call}', valueType: ValueType.INT });
   return {
-    waitDuration: meter.createHistogram(
+    waitDuration: histogram(
       'nestjs_distributed.lock.wait.duration',
-      seconds('How long a call waited until it got its lock or gave up.'),
+      'How long a call waited until it got its lock or gave up.',
     ),
-    holdDuration: meter.createHistogram(
-      'nestjs_distributed.lock.hold.duration',
-      seconds('How long a call held its lock.'),
-    ),
-    waiting: meter.createUpDownCounter(
-      'nestjs_distributed.lock.waiting',
-      count('{call}', 'Calls that wait for a lock.'),
-    ),
-    held: meter.createUpDownCounter(
-      'nestjs_distributed.lock.held',
-      count('{call}', 'Calls that got their lock and have not let go of it.'),
-    ),
-    calls: meter.createCounter('nestjs_distributed.lock.calls', count('{call}', 'Calls that have ended, by outcome.')),
-    losses: meter.createCounter(
+    holdDuration: histogram('nestjs_distributed.lock.hold.duration', 'How long a call held its lock.'),
+    waiting: callsNow('nestjs_distributed.lock.waiting', 'Calls that wait for a lock.'),
+    held: callsNow('nestjs_distributed.lock.held', 'Calls that got their lock and have not let go of it.'),
+    calls: counter('nestjs_distributed.lock.calls', '{call}', 'Calls that have ended, by outcome.'),
+    losses: counter(
       'nestjs_distributed.lock.losses',
-      count('{key}', 'Keys that were lost while held, counted at once, even if their call never ends.'),
+      '{key}',
+      'Keys that were lost while held, counted at once, even if their call never ends.',
     ),
-    outages: meter.createCounter(
+    outages: counter(
       'nestjs_distributed.outages',
-      count('{outage}', 'Times that a server stopped serving lock requests or renewals.'),
+      '{outage}',
+      'Times that a server stopped serving lock requests or renewals.',
     ),
-    jobDelay: meter.createHistogram(
+    jobDelay: histogram(
       'nestjs_distributed.job.delay',
-      seconds('How long after its tick a run of a scheduled job began.', JOB_BUCKETS),
+      'How long after its tick a run of a scheduled job began.',
+      JOB_BUCKETS,
     ),
     jobOverdue: meter.createObservableGauge('nestjs_distributed.job.overdue', {
       description: 'For how long a scheduled job has had a tick that is due and not done.',
