@@ -14,7 +14,6 @@ import { SnowflakeService } from './snowflake.service.js';
 export interface IdsStatus {
   /** False once the slot has expired or is lost, or no id can be issued. */
   readonly healthy: boolean;
-  readonly reason?: string;
   readonly datacenterId?: number;
   readonly workerId?: number;
 }
@@ -117,9 +116,10 @@ export class ReservedIds implements Ids, RangeSource {
   }
 
   status(): IdsStatus {
-    const reason = this.settings.enabled ? this.#problem() : undefined;
-    const { range } = this.#generator;
-    return { healthy: !reason, ...(reason && { reason }), ...(range && this.settings.layout.splitSlot(range.slot)) };
+    if (!this.settings.enabled) return { healthy: true };
+    const { range, room } = this.#generator;
+    const healthy = !this.#stopped && room > 0 && this.#expiry !== undefined && this.clock.elapsed() < this.#expiry;
+    return { healthy, ...(range && this.settings.layout.splitSlot(range.slot)) };
   }
 
   runningLow(): void {
@@ -144,13 +144,6 @@ export class ReservedIds implements Ids, RangeSource {
       'The range reserved for ids is spent, or too short for this batch. Ids resume once more is reserved. ' +
         (this.#trouble ?? 'That needs the event loop: let it run between large batches, or raise snowflake.lease.'),
     );
-  }
-
-  /** Why this process shouldn't be relied on for ids, if there is a reason. */
-  #problem(): string | undefined {
-    if (this.#stopped || this.#generator.room === 0) return this.refusal().message;
-    if (this.#expiry !== undefined && this.clock.elapsed() < this.#expiry) return undefined;
-    return this.#trouble ?? 'The worker slot was not renewed in time.';
   }
 
   async #start(server: SlotServer): Promise<void> {

@@ -8,7 +8,8 @@ describe('ids whose slot is reserved later', () => {
     const world = new World();
     const machine = world.machine().prepare(FIXED);
     expect(thrownBy(() => machine.next())).toMatchObject({ code: 'WORKER_ID_UNAVAILABLE' });
-    expect(machine.ids.status()).toEqual({ healthy: false, reason: expect.stringContaining('No worker slot') });
+    expect(thrownBy(() => machine.next()).message).toContain('No worker slot');
+    expect(machine.ids.status()).toEqual({ healthy: false });
 
     machine.link = 'refused';
     await expect(world.finish(machine.ids.reserve(machine))).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
@@ -64,7 +65,7 @@ describe('ids whose slot is reserved later', () => {
     const machine = world.machine().prepare(FIXED);
     const outcome = machine.ids.reserve(machine).catch((error) => error.code);
     await world.pass(500);
-    expect(machine.ids.status().reason).toContain('Waiting up to 10000 ms');
+    expect(thrownBy(() => machine.next()).message).toContain('Waiting up to 10000 ms');
     await machine.stop();
     expect(await outcome).toBe('SHUTTING_DOWN');
     expect(world.record()).toEqual(record);

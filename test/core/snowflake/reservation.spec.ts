@@ -196,12 +196,12 @@ describe('an outage or a pause', () => {
       const { mark } = world.record();
       machine.link = link;
       await world.pass(60_000);
-      expect(machine.ids.status()).toMatchObject({ healthy: false, reason: expect.stringContaining('Could not') });
+      expect(machine.ids.status()).toMatchObject({ healthy: false });
 
       const { ids, error } = drain(machine);
       expect(ids).toHaveLength(1001 * 16);
       expect([ids[0]!, ids.at(-1)!].map((id) => machine.service.parse(id).timestamp)).toEqual([mark - 1000, mark]);
-      expect(error).toMatchObject(UNAVAILABLE);
+      expect(error).toMatchObject({ ...UNAVAILABLE, message: expect.stringContaining('Could not') });
 
       machine.link = 'up';
       await world.pass(4000);
