@@ -9,6 +9,7 @@ import { listen } from '../nest/transports/support.js';
 import { rootModule } from '../support/app.js';
 import { onCleanup } from '../support/cleanup.js';
 import { gate, sleep, until } from '../support/time.js';
+import { outcomeOf, rollBack } from './bank.js';
 import { newCounter } from './databases.js';
 import { typeOrm } from './libraries.js';
 
@@ -16,7 +17,7 @@ const REPLAYED = { keep: '1h', scope: false } as const;
 
 export function routeCases(urls: Record<string, string>) {
   /** `work` is what the routes do once they have added 1 to the counter. */
-  async function start(begunBy?: 'a global interceptor' | 'middleware', work: () => unknown = () => {}) {
+  async function start(begunBy?: 'a global interceptor' | 'middleware' | 'the test', work: () => unknown = () => {}) {
     const [library, counter] = [await typeOrm(urls.postgres!), await newCounter(urls.postgres!)];
     const { Transactional, query } = library;
     onCleanup(library.close!);
@@ -55,6 +56,12 @@ export function routeCases(urls: Record<string, string>) {
         await increment();
       }
 
+      @Post('plain')
+      @Idempotent({ ...REPLAYED, wait: '2s' })
+      async plain() {
+        await increment();
+      }
+
       @Post('intercepted')
       @UseInterceptors(transaction)
       @Idempotent(REPLAYED)
@@ -87,13 +94,23 @@ export function routeCases(urls: Record<string, string>) {
       app.use((_: unknown, response: any, next: () => void) =>
         new Unit().run(() => new Promise((resolve) => (response.on('finish', resolve), next()))),
       );
-    const url = await listen(app);
-    const post = async (path: string) => (await send(`${url}/${path}`, { key: 'k' })).status;
+    await app.init();
+    const [listening, testOver] = [gate<string>(), gate<'commit' | 'rollback'>()];
+    const serve = async () => {
+      listening.open(await listen(app));
+      if ((await testOver.opened) === 'rollback') throw rollBack;
+    };
+    const served = outcomeOf(begunBy === 'the test' ? new Unit().run(serve) : serve());
+    const url = await listening.opened;
+    const endTest = (how: 'commit' | 'rollback') => (testOver.open(how), served);
+    onCleanup(() => endTest('rollback'));
+    const post = async (path: string, body?: object) => (await send(`${url}/${path}`, { key: 'k', body })).status;
     return {
       post,
       locks: app.get(LockService),
       total: counter.total,
       timeIsUp,
+      endTest,
       failNextCommit: () => (failCommit = true),
     };
   }
@@ -125,6 +142,27 @@ export function routeCases(urls: Record<string, string>) {
     await sleep(20);
     answered.open();
     expect([await first, await post('limited'), await total()]).toEqual([500, 201, 1]);
+  });
+
+  test.each([
+    ['commit', 1, true],
+    ['rollback', 0, false],
+  ] as const)(
+    'in a transaction around a whole test, a retry gets the answer, which follows its %s',
+    async (how, expected, stored) => {
+      let runs = 0;
+      const { post, locks, total, endTest } = await start('the test', () => runs++);
+      expect(await Promise.all([post('plain'), post('plain')])).toEqual([201, 201]);
+      expect([await post('plain'), await post('plain', { other: true }), runs]).toEqual([201, 422, 1]);
+      await endTest(how);
+      expect([await total(), await locks.forget('idempotency:all:k')]).toEqual([expected, stored]);
+    },
+  );
+
+  test('there, a retry that comes after the answer gets it too', async () => {
+    let runs = 0;
+    const { post } = await start('the test', () => runs++);
+    expect([await post('plain'), await post('plain'), runs]).toEqual([201, 201, 1]);
   });
 
   test('an answer that is sent before a commit is stored only if that succeeds', async () => {

@@ -6,6 +6,7 @@ import { currentFrame, nearest, within, type Frame } from '../../core/lock/call-
 import { LockKeeper } from '../../core/lock/lock-keeper.js';
 import type { CallLock, Lock } from '../../core/lock/lock.js';
 import { HeldResponse, type Written } from './held-response.js';
+import { endOrRetry } from './open-transaction.js';
 import type { HttpRequest } from './request-identity.js';
 import { toStored, type StoredAnswer } from './stored-answer.js';
 
@@ -77,7 +78,10 @@ export class FirstRun {
         subscriber.next(result);
         subscriber.complete();
       },
-      (error: unknown) => (settle(error), subscriber.error(error)),
+      (error: unknown) => {
+        settle(error);
+        subscriber.error(error);
+      },
     );
   }
 
@@ -97,15 +101,15 @@ export class FirstRun {
       throw new AnswerNotStored('The answer was sent in a transaction that did not commit.');
     const running = this.#underWay.size > 0;
     // Middleware with a time limit answers with a 5xx while the handler goes on.
-    const handlers = written && !this.#abandoned && !(running && !manual && written.status >= 500);
-    if (handlers && this.#began && !this.#refused && written.status < 500) {
+    const byHandler = written && !this.#abandoned && !(running && !manual && written.status >= 500);
+    if (byHandler && this.#began && !this.#refused && written.status < 500) {
       const { body } = written;
       return body ? toStored({ ...written, body }, before) : null;
     }
     // The caller need not wait for the handler, but a retry must.
     if (running) this.held.release();
     await Promise.all(this.#underWay);
-    if (!handlers && this.#succeeded) return null;
+    if (!byHandler && this.#succeeded) return null;
     throw new AnswerNotStored('The answer is not one to store, so a retry runs the handler.');
   }
 
@@ -114,7 +118,7 @@ export class FirstRun {
     const { transaction } = this.held;
     if (transaction && !transaction.ending.passed) {
       this.held.release();
-      await new Promise<void>((resolve) => transaction.ending.listen(resolve));
+      await endOrRetry(transaction, this.lock.keys[0]!);
     }
     return transaction?.failure !== undefined;
   }

@@ -2,7 +2,9 @@ import type { ServerResponse } from 'node:http';
 import { GoneException, Inject, Injectable, Logger } from '@nestjs/common';
 import type { CallHandler, ExecutionContext, NestInterceptor, Type } from '@nestjs/common';
 import { Observable, type Subscriber } from 'rxjs';
+import { messageOf } from '../../core/caught.js';
 import { ResultNotStoredError } from '../../core/errors.js';
+import { LockService } from '../../core/lock.service.js';
 import { quote } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
 import type { Locker } from '../../core/lock/locker.js';
@@ -13,6 +15,7 @@ import type { DecoratedMethod } from '../decorators/decorated-methods.js';
 import { responseOf } from '../transports/request-frame.js';
 import { AnswerNotStored, FirstRun, type Exchange } from './first-run.js';
 import { headersOf, HeldResponse } from './held-response.js';
+import { noteArrival, rollsBack } from './open-transaction.js';
 import { fingerprintOf, idempotencyKeyOf, scopePrefix, type HttpRequest } from './request-identity.js';
 import { answersByHand, runLast } from './route-metadata.js';
 import { toReplay, type StoredAnswer } from './stored-answer.js';
@@ -29,6 +32,9 @@ const NO_ANSWER = {
   code: 'RESULT_NOT_STORED',
   message: 'This request was carried out, but its answer could not be kept. Check its outcome before repeating it.',
 };
+
+const NOT_KEPT =
+  "It was over 256 kB, broke off, or came too late. A retry gets a 410, and the handler won't run again.";
 
 /** By response. An interceptor that retries the handler comes through again, and must not wait for its own request. */
 const firstRuns = new WeakMap<object, FirstRun>();
@@ -69,6 +75,7 @@ async function serve(
 ): Promise<void> {
   const { route, request, response } = exchange;
   const key = (route.scope ? scopePrefix(route.where, await route.scope(request)) : 'idempotency:all:') + callersKey;
+  noteArrival(key, response);
   const unwanted = (): boolean => subscriber.closed || response.headersSent;
   let run: FirstRun | undefined;
   const handler = (lock: Lock): Promise<unknown> => {
@@ -89,9 +96,13 @@ async function serve(
 
   if (run) {
     // The first caller gets its answer even if that was not stored. An error would have it repeat work that is done.
+    const { held } = run;
     firstRuns.delete(response);
-    if (stored === null && !(failure instanceof AnswerNotStored)) logNotStored(route, key, failure);
-    sendOrDrop(response, () => run!.held.release());
+    const countsAsDone = failure === undefined || failure instanceof ResultNotStoredError;
+    if (stored === null && !(failure instanceof AnswerNotStored))
+      warn(route, `did not store its answer for ${quote(key)}. ${countsAsDone ? NOT_KEPT : messageOf(failure)}`);
+    sendOrDrop(response, () => held.release());
+    if (countsAsDone && held.transaction && (await rollsBack(held.transaction))) await forget(locker, route, key);
   } else if (stored === null) throw new GoneException(NO_ANSWER, { cause: failure });
   else if (unwanted()) subscriber.complete();
   else await replay(exchange, stored as StoredAnswer, subscriber);
@@ -129,10 +140,17 @@ function sendOrDrop(response: ServerResponse, send: () => void): void {
   }
 }
 
-function logNotStored({ where }: IdempotentRoute, key: string, failure: unknown): void {
-  const why =
-    failure === undefined || failure instanceof ResultNotStoredError
-      ? "It was over 256 kB, broke off, or came too late. A retry gets a 410, and the handler won't run again."
-      : (failure as Error).message;
-  new Logger('Distributed').warn(`${where} did not store its answer for ${quote(key)}. ${why}`);
+async function forget(locker: Locker, route: IdempotentRoute, key: string): Promise<void> {
+  try {
+    await new LockService(locker).forget(key, { strategy: route.once.lock.strategy });
+  } catch (error) {
+    warn(
+      route,
+      `may still replay its answer for ${quote(key)}, whose transaction rolled back. Forget that key. ${messageOf(error)}`,
+    );
+  }
+}
+
+function warn({ where }: IdempotentRoute, message: string): void {
+  new Logger('Distributed').warn(`${where} ${message}`);
 }
