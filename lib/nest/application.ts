@@ -6,6 +6,7 @@ import type { NestModule } from './container.js';
 import { decoratedMethodsOf, type ProvidedMethod } from './decorators/decorated-methods.js';
 import { checkIdempotent } from './decorators/idempotent.decorator.js';
 import { checkOnce } from './decorators/once.decorator.js';
+import { coverDecoratorsAbove } from './decorators/wrap-method.js';
 import { probe } from './instances.js';
 import { adoptEvents } from './integrations/events.js';
 import { Leaders } from './integrations/leaders.js';
@@ -120,11 +121,12 @@ export class Application {
   }
 
   #addMethods(methods: ProvidedMethod[]): void {
-    const having = (decorator: string) => methods.filter(({ method }) => method.decorator === decorator);
+    const having = (...names: string[]) => methods.filter(({ method }) => names.includes(method.decorator));
     for (const each of having('@WithLock')) refusePlainLock(each);
     for (const each of having('@Once')) checkOnce(each, this.#onceMethods);
     for (const each of having('@Idempotent')) checkIdempotent(each.method);
     for (const each of having('@OncePerTick')) this.#jobs.add(each);
+    for (const each of having('@WithLock', '@Once')) coverDecoratorsAbove(each.method);
     // These come last, since the leaders of a lazy module begin at once.
     this.#leaders.add(having('@WhileLeader'));
   }

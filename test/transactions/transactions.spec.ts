@@ -61,6 +61,11 @@ describe('libraries', () => {
       expect(await play('listenerBooks')).toEqual({ outcome: 'committed', total: 0, payments: 1 });
     });
 
+    test("@Transactional above a listener's @WithLock begins a transaction of its own", async () => {
+      const outcome = ['Rolled back on purpose.', 'committed'];
+      expect(await play('listenerJoins')).toEqual({ outcome, total: 0, payments: 1 });
+    });
+
     test("a command's transaction doesn't commit once its sender's lock is lost", async () => {
       expect(await play('commandLosesLock')).toEqual({ outcome: 'LOCK_LOST', total: 0, payments: 0 });
     });

@@ -3,14 +3,17 @@ import { types } from 'node:util';
 import { UseInterceptors } from '@nestjs/common';
 import { InvalidOptionsError, NotBoundError } from '../../core/errors.js';
 import type { Locker } from '../../core/lock/locker.js';
-import { whenAwaited } from '../../core/lock/nesting.js';
+import { hasLeftTransaction, whenAwaited } from '../../core/lock/nesting.js';
 import { lockerOf } from '../binding/binding.js';
-import { copyMetadata } from '../instances.js';
+import { copyMetadata, wrapInstance, type Method } from '../instances.js';
 import { requestPipeline } from '../transports/request-pipeline.js';
 import type { DecoratedMethod } from './decorated-methods.js';
 
 /** Makes one call of a decorated method. It may throw instead of rejecting. */
 type Caller = (instance: unknown, args: unknown[]) => Promise<unknown>;
+
+/** The functions that `wrapMethod` has put in place of methods. */
+const wrappers = new WeakSet<object>();
 
 /** Hands each call of a method to the application that its object belongs to. `plan` runs once for each, at the first call. */
 export function wrapMethod(
@@ -40,8 +43,24 @@ export function wrapMethod(
     });
   };
   descriptor.value = disguise(types.isGeneratorFunction(original) ? asGenerator(call) : call, original);
+  wrappers.add(descriptor.value);
   // The microservices of a hybrid application get no global interceptors.
   UseInterceptors(requestPipeline(label))(target, name, descriptor);
+}
+
+/**
+ * A listener's locked call waits for the emitter's transaction to end, and runs outside it. The decorators above ours must do
+ * the same. Otherwise a `@Transactional` among them would join that transaction, and the method would then run in none.
+ */
+export function coverDecoratorsAbove({ target, name, label, original }: DecoratedMethod): void {
+  // A decorator that binds the method leaves a getter, which has to stay one. A generator's caller expects no promise.
+  const { value, configurable } = Object.getOwnPropertyDescriptor(target, name) ?? {};
+  if (typeof value !== 'function' || !configurable || wrappers.has(value) || types.isGeneratorFunction(original))
+    return;
+  wrapInstance(target as Record<typeof name, Method>, name, (proceed, args, self) => {
+    const locker = hasLeftTransaction() ? lockerOf(self) : undefined;
+    return locker ? locker.begin([label], locker.settings({}), async () => proceed(...args)) : proceed(...args);
+  });
 }
 
 /** Like any generator it begins at the first read, so that is when it asks for its lock. A skipped call yields nothing. */

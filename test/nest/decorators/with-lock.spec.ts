@@ -187,6 +187,25 @@ test('a method keeps its name, length and metadata, whatever the order of decora
   ]).toEqual(['transfer', 2, 1, 2]);
 });
 
+test('a decorator above it may leave a getter that binds the method', async () => {
+  const Bound: MethodDecorator = (_target, _name, { value }: PropertyDescriptor): PropertyDescriptor => ({
+    configurable: true,
+    get() {
+      return value.bind(this);
+    },
+  });
+  class Orders {
+    @Bound
+    @WithLock('key')
+    async self() {
+      return this;
+    }
+  }
+  const orders = (await startApp({}, { providers: [Orders] })).app.get(Orders);
+  const { self } = orders;
+  expect(await self()).toBe(orders);
+});
+
 test('a static method is refused when the class loads', () => {
   expect(() => {
     class Static {

@@ -1,3 +1,4 @@
+import { AsyncLocalStorage } from 'node:async_hooks';
 import { describe, expect, jest, test } from '@jest/globals';
 import { Injectable, Module, Scope, type Provider } from '@nestjs/common';
 import { LazyModuleLoader } from '@nestjs/core';
@@ -13,7 +14,7 @@ import {
   Saga,
 } from '@nestjs/cqrs';
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
-import { memory, WithLock } from 'nestjs-distributed';
+import { memory, Once, WithLock } from 'nestjs-distributed';
 import { map, type Observable } from 'rxjs';
 import { startApp } from '../../support/app.js';
 import { sleep, until } from '../../support/time.js';
@@ -181,6 +182,46 @@ test("a lazy module's emitter is covered too", async () => {
   await orders.add('sender', () => emitter.emit('x'));
   await until(() => orders.ended.length === 2, 5000);
   expect(orders.total).toBe(2);
+});
+
+test.each([
+  ['@WithLock', WithLock('order'), Scope.DEFAULT],
+  ['@WithLock', WithLock('order'), Scope.REQUEST],
+  ['@Once', Once('order', { keep: '1h', transaction: false }), Scope.DEFAULT],
+])("@Transactional above %s doesn't join the emitter's transaction (case %#)", async (_, locked, scope) => {
+  const open = new AsyncLocalStorage<string>();
+  const seen: string[] = [];
+  const inTransaction = async (name: string, work: () => unknown): Promise<unknown> => {
+    if (open.getStore()) return work();
+    seen.push(`begin ${name}`);
+    await locks.transaction((run) => open.run(name, () => run(name)), work);
+    seen.push(`commit ${name}`);
+  };
+  const Transactional: MethodDecorator = (_target, _name, descriptor: PropertyDescriptor) => {
+    const method = descriptor.value;
+    descriptor.value = function () {
+      return inTransaction('listener', () => method.call(this));
+    };
+  };
+  @Injectable({ scope })
+  class Listener {
+    @OnEvent('paid')
+    @Transactional
+    @(locked as MethodDecorator)
+    async listen() {
+      seen.push(`write in ${open.getStore()}`);
+    }
+  }
+  const { app, locks } = await startApp(
+    { strategy: memory() },
+    { imports: [EventEmitterModule.forRoot()], providers: [Listener] },
+  );
+  const emit = () => (app.get(EventEmitter2).emit('paid', {}), sleep(20));
+  await inTransaction('emitter', emit);
+  await until(() => seen.includes('commit listener'), 5000);
+  expect(seen.filter((step) => step.endsWith('listener'))).toEqual(
+    ['begin', 'write in', 'commit'].map((step) => `${step} listener`),
+  );
 });
 
 test('providers that throw when they are read, frozen ones and automatic mocks are left alone', async () => {
