@@ -1,7 +1,7 @@
-import { AsyncResource } from 'node:async_hooks';
 import { channel } from 'node:diagnostics_channel';
 import { inspect } from 'node:util';
 import ms from 'ms';
+import { ignore, messageOf } from '../caught.js';
 import { detached } from '../lock/call-chain.js';
 import { quote } from '../lock/keys.js';
 import type { CallLock, Lock } from '../lock/lock.js';
@@ -9,6 +9,7 @@ import type { LockSettings } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
 import type { DistributedLogger } from '../logger.js';
 import { backOff } from '../server/back-off.js';
+import type { Priority } from '../server/scheduler.js';
 import { ticksBackwards, type Schedule } from './schedule.js';
 import { closeTick, decodeTickRecord, encodeTickRecord, isBehind, settle, type TickRecord } from './tick-record.js';
 
@@ -75,23 +76,21 @@ interface Reading {
 
 type Level = keyof DistributedLogger;
 type Log = (level: Level, message: string) => void;
-/** Changes the record in place. It may be called again, so it logs through `log`, which counts only for the last call. */
-type Change = (record: TickRecord, now: number, log: Log) => void;
+/** It is called again after a conflict on the server, so it logs through `log`, which counts only for the last call. */
+type Change<Given, Result> = (record: Given, now: number, log: Log) => Result;
 
 const iso = (moment: number): string => new Date(moment).toISOString();
-const messageOf = (error: unknown): string => (error instanceof Error ? error.message : inspect(error));
 
 /**
  * One instance's part in a scheduled job. The server's clock says when a tick is due, so no instance's clock can run a tick early
  * or make others skip one. At each tick every instance reads the job's record and queues for the lock. The first runs the tick,
- * and the others, in their turn, find it done, or find it still open and repeat it. Between ticks nothing is sent.
+ * and the others, once they get the lock, find it done, or find it still open and repeat it. Between ticks nothing is sent.
  * @internal
  */
 export class Job {
   readonly #settings: LockSettings;
   readonly #stopping = new AbortController();
-  /** Runs have the context in which the job was made, and not that of a request which happened to wake it. */
-  readonly #context = new AsyncResource('DistributedJob');
+  #started = false;
   #schedule: Schedule | undefined;
   /** When this instance began to follow that schedule: by `performance.now()`, and by the server's clock once we know it. */
   #followedAt = 0;
@@ -102,15 +101,12 @@ export class Job {
   #warnedOfSkew = false;
   /** The end of our last run, until the server has confirmed it. */
   #outcome: Outcome | undefined;
-  /** For `'all'`: the latest ticks that are due, in order, and up to when they have been counted. */
+  /** For `'all'`: the latest ticks that are due, in order. They are kept so that each is counted only once. */
   #backlog: number[] = [];
-  #countedTo = -Infinity;
-  /** When to ask the server next, by its clock. */
-  #wakeAt = -Infinity;
-  /** Whether we woke at that moment, as the other instances did, and have had no answer since. */
+  /** Whether we woke on time for a tick, as the other instances did, and have had no answer since. */
   #punctual = false;
-  #busy = false;
-  #sleeper: { timer: NodeJS.Timeout; resolve(): void } | undefined;
+  /** Our latest sleep. `wake` ends it if the server's clock has passed `wakeAt`, as after a suspend of this machine. */
+  #sleeper = { wakeAt: Infinity, end: ignore };
 
   constructor(
     private readonly locker: Locker,
@@ -124,22 +120,18 @@ export class Job {
 
   /** Begins to follow the schedule. Call it again when that may have changed: it costs nothing if no tick is due. */
   wake(): void {
-    if (this.#stopped) return;
-    this.#settings.strategy.onDataLoss.add(this.#putBack);
-    const changed = this.#follow();
-    if (this.#busy) {
-      if (this.#wakeAt > -Infinity && (changed || this.#serverTime() >= this.#wakeAt)) this.#endSleep();
-    } else if (this.#schedule) {
-      this.#busy = true;
-      this.#context.runInAsyncScope(() => void detached(() => this.#work()));
-    }
+    if (this.#follow() || this.#serverTime() >= this.#sleeper.wakeAt) this.#sleeper.end();
+    if (this.#started) return;
+    this.#started = true;
+    // This one loop makes all runs, so none has the async context of a request which wakes the job later.
+    void detached(() => this.#work());
   }
 
   /** Leaves the queue and begins no more runs. One that is under way goes on, and is recorded. */
   stop(): void {
     this.#stopping.abort();
     this.#settings.strategy.onDataLoss.delete(this.#putBack);
-    this.#endSleep();
+    this.#sleeper.end();
     overdueChannel.unsubscribe(this.#reportOverdue);
   }
 
@@ -155,7 +147,6 @@ export class Job {
     this.#followedAt = performance.now();
     this.#since = undefined;
     this.#backlog = [];
-    this.#countedTo = -Infinity;
     return true;
   }
 
@@ -165,60 +156,60 @@ export class Job {
   }
 
   async #work(): Promise<void> {
+    this.#settings.strategy.onDataLoss.add(this.#putBack);
     overdueChannel.subscribe(this.#reportOverdue);
     let failures = 0;
-    while (this.#active || (this.#outcome && !this.#stopped)) {
+    while (!this.#stopped) {
       try {
-        await this.#update();
-        while (this.#active && this.#since !== undefined && this.#isDue()) await this.#takeTurn();
+        if (this.#active || this.#outcome) await this.#update();
+        else await this.#sleep(LONGEST_SLEEP, -Infinity); // It has no schedule, so each `wake` has it look again.
+        while (this.#informed && this.#dueAt <= this.#reading!.now) await this.#queueAndRun();
         failures = 0;
-        if (this.#active && this.#since !== undefined) await this.#sleepUntilDue();
+        if (this.#informed) await this.#sleepUntilDue();
       } catch (error) {
         if (this.#stopped) break;
         if (failures++ === 0) this.#log('error', `can't run for now, and keeps trying. ${messageOf(error)}`);
         await this.#sleep(backOff(failures, FIRST_RETRY, LONGEST_RETRY));
       }
     }
-    overdueChannel.unsubscribe(this.#reportOverdue);
-    this.#busy = false;
+    this.stop();
+  }
+
+  /** Whether it is active, and has read the record since its schedule changed. */
+  get #informed(): boolean {
+    return this.#active && this.#since !== undefined;
   }
 
   /** The moment from which a run may begin, as far as we know. */
-  #dueAt(): number {
+  get #dueAt(): number {
     const { open, next = Infinity, notBefore = -Infinity } = this.#reading!.record;
     return Math.max(open ?? next, notBefore);
-  }
-
-  #isDue(): boolean {
-    return this.#dueAt() <= this.#reading!.now;
   }
 
   async #sleepUntilDue(): Promise<void> {
     const { record, now, at } = this.#reading!;
     // With `false` a tick has to be opened on time, even if its run must wait.
     const opensAt = this.job.catchUp === false && record.open === undefined ? record.next : undefined;
-    const wakeAt = (this.#wakeAt = opensAt ?? this.#dueAt());
+    const wakeAt = opensAt ?? this.#dueAt;
     // A timer can fire a millisecond early, which would cost a second request.
-    await this.#sleep(Math.min(wakeAt - now - (performance.now() - at) + 1, LONGEST_SLEEP));
+    await this.#sleep(Math.min(wakeAt - now - (performance.now() - at) + 1, LONGEST_SLEEP), wakeAt);
     this.#punctual = this.#serverTime() - wakeAt < ON_TIME;
-    this.#wakeAt = -Infinity;
   }
 
   /** Waits for the lock, and runs the tick that is due by then, if any. */
-  async #takeTurn(): Promise<void> {
+  async #queueAndRun(): Promise<void> {
     if (this.job.catchUp === 'all') await this.#limitBacklog();
-    let granted = false;
-    let failure: { error: unknown } | undefined;
-    const turn = async (lock: CallLock): Promise<void> => {
-      granted = true;
-      const due = await this.#begin(lock).catch((error: unknown) => void (failure = { error }));
+    let beginning: Promise<number | undefined> | undefined;
+    const handler = async (lock: CallLock): Promise<void> => {
+      beginning = this.#begin(lock);
+      const due = await beginning.catch(ignore);
       if (due !== undefined) await this.#run(due, lock);
     };
     // A run's error and a lost lock have been logged by now. They pass through the locker only for telemetry.
-    await this.locker.run(this.job.key, this.#settings, turn).catch((error: unknown) => {
-      if (!granted) throw error;
+    await this.locker.run(this.job.key, this.#settings, handler).catch((error: unknown) => {
+      if (!beginning) throw error;
     });
-    if (failure) throw failure.error;
+    await beginning;
   }
 
   /** Writes down that this holder begins a tick, and returns that tick. */
@@ -283,11 +274,8 @@ export class Job {
     // A run that throws during a shutdown may only have lost its database, so another instance gets to repeat it.
     const ended = lock.held && !(failure && this.#stopped);
     if (failure) {
-      const sequel = !ended
-        ? ' It will be repeated.'
-        : this.job.catchUp === 'all'
-          ? ' It is tried again at the next tick.'
-          : '';
+      const afterEnd = this.job.catchUp === 'all' ? ' It is tried again at the next tick.' : '';
+      const sequel = ended ? afterEnd : ' It will be repeated.';
       this.#log('error', `failed for the tick of ${iso(due)}.${sequel} ${inspect(failure.error)}`);
     }
     if (ended) this.#outcome = { due, failed: failure !== undefined };
@@ -314,9 +302,10 @@ export class Job {
     const { record, now } = this.#reading!;
     const schedule = this.#schedule!;
     const from = this.#owedAfter(record, now);
+    const counted = this.#backlog.filter((tick) => tick > from);
     const fresh: number[] = [];
     let yieldedAt = performance.now();
-    for (const tick of ticksBackwards(schedule, Math.max(from, this.#countedTo), now)) {
+    for (const tick of ticksBackwards(schedule, counted.at(-1) ?? from, now)) {
       if (fresh.push(tick) > MAX_CATCH_UP) break;
       if (performance.now() - yieldedAt < 10) continue;
       // A cron expression can take a millisecond for each tick, and requests must not wait for a thousand.
@@ -324,8 +313,7 @@ export class Job {
       yieldedAt = performance.now();
     }
     if (schedule !== this.#schedule) return;
-    this.#countedTo = Math.max(this.#countedTo, now);
-    this.#backlog = [...this.#backlog.filter((tick) => tick > from), ...fresh.reverse()].slice(-MAX_CATCH_UP - 1);
+    this.#backlog = [...counted, ...fresh.reverse()].slice(-MAX_CATCH_UP - 1);
     if (this.#backlog.length <= MAX_CATCH_UP) return;
     const last = this.#backlog[0]!;
     await this.#update(undefined, (stored, time, log) => {
@@ -342,47 +330,55 @@ export class Job {
   }
 
   /** Brings the server's record and ours up to date with each other, and applies `change`. */
-  async #update(lock?: CallLock, change?: Change): Promise<Reading> {
-    const { key, catchUp } = this.job;
+  async #update(lock?: CallLock, change?: Change<TickRecord, void>): Promise<Reading> {
     const outcome = this.#outcome;
     const [askedAt, sentAt] = [Date.now(), performance.now()];
-    let last!: Reading & { skew: number; messages: [Level, string][] };
-    const replace = (text: string | undefined, clock: number): string | undefined => {
-      const now = Math.floor(clock);
-      const messages: [Level, string][] = [];
-      const log: Log = (level, message) => void messages.push([level, message]);
-      const stored = decodeTickRecord(text);
+    let reading!: Reading;
+    let skew = 0;
+    await this.#rewrite(lock ? 'holder' : 'new', (stored, now, log) => {
       // The server read its clock between our question and this call, so only what lies beyond those is a difference.
-      const skew = now - Math.min(Math.max(now, askedAt), Date.now());
-      // An answer that took long may be old, and it is better to wake early than late.
-      const at = Math.min(performance.now(), sentAt + 1000);
-      last = { record: stored!, now, at, skew, messages };
+      skew = now - Math.min(Math.max(now, askedAt), Date.now());
       if (Math.abs(skew) > MAX_SKEW) return undefined;
-      if (text !== undefined && !stored) log('warn', "has a record on the server that can't be read, and replaces it.");
       const active = this.#active;
-      this.#since ??= Math.floor(now - (performance.now() - this.#followedAt));
+      this.#since ??= this.#followedSince(now);
+      const othersAsk = this.#punctual ? 'now' : 'later';
       // Nobody can know more than a runner that still holds the lock.
-      const othersAsk = outcome && lock?.held ? undefined : this.#punctual ? 'now' : 'later';
-      const record = this.#restore(stored, now, othersAsk, log);
+      const record = this.#restore(stored, now, outcome && lock?.held ? undefined : othersAsk, log);
       if (outcome) this.#end(record, outcome, now);
       // With `false` only an open tick is ever run, so it is opened before the wait for the lock makes us late.
-      if (active && catchUp === false && record.open === undefined) this.#choose(record, now, log);
+      if (active && this.job.catchUp === false && record.open === undefined) this.#choose(record, now, log);
       change?.(record, now, log);
       if (this.#schedule) {
         const next = this.#schedule.after(this.#owedAfter(record, now));
         record.next = next < Infinity ? next : undefined;
       }
       if (record.notBefore! <= now) record.notBefore = undefined;
-      last = { ...last, record };
+      // An answer that took long may be old, and it is better to wake early than late.
+      reading = { record, now, at: Math.min(performance.now(), sentAt + 1000) };
+      return record;
+    });
+    this.#checkClock(skew);
+    this.#outcome = undefined;
+    this.#punctual = false;
+    return (this.#reading = reading);
+  }
+
+  /** Stores the record that `change` returns, in one atomic step with reading the one that it gets. */
+  async #rewrite(priority: Priority, change: Change<TickRecord | undefined, TickRecord | undefined>): Promise<void> {
+    const { key } = this.job;
+    let messages: Parameters<Log>[] = [];
+    const replace = (text: string | undefined, now: number): string | undefined => {
+      messages = [];
+      const stored = decodeTickRecord(text);
+      const record = change(stored, Math.floor(now), (...message) => messages.push(message));
+      if (!record) return undefined;
+      if (text !== undefined && !stored)
+        messages.unshift(['warn', "has a record on the server that can't be read, and replaces it."]);
       const written = encodeTickRecord(record);
       return written === text ? undefined : written;
     };
-    await this.#settings.strategy.ask(lock ? 'holder' : 'new', key, (backend) => backend.ticks!.update(key, replace));
-    this.#checkClock(last.skew);
-    for (const [level, message] of last.messages) this.#log(level, message);
-    this.#outcome = undefined;
-    this.#punctual = false;
-    return (this.#reading = last);
+    await this.#settings.strategy.ask(priority, key, ({ ticks }) => ticks!.update(key, replace));
+    for (const message of messages) this.#log(...message);
   }
 
   /**
@@ -408,19 +404,8 @@ export class Job {
   /** A strategy that notices a loss of data calls this in every instance, so a newcomer finds the record as it was. */
   readonly #putBack = async (): Promise<void> => {
     if (!this.#reading) return;
-    const { key } = this.job;
-    let message: string | undefined;
-    const replace = (text: string | undefined, now: number): string | undefined => {
-      message = undefined;
-      const record = this.#restore(decodeTickRecord(text), Math.floor(now), 'now', (_, said) => (message = said));
-      return message && encodeTickRecord(record);
-    };
-    try {
-      await this.#settings.strategy.ask('holder', key, (backend) => backend.ticks!.update(key, replace));
-      if (message) this.#log('warn', message);
-    } catch {
-      // The next tick puts it back.
-    }
+    // If this fails, the next tick puts the record back.
+    await this.#rewrite('holder', (stored, now, log) => this.#restore(stored, now, 'now', log)).catch(ignore);
   };
 
   #checkClock(skew: number): void {
@@ -436,13 +421,17 @@ export class Job {
     return Date.now() + this.#skew;
   }
 
+  /** When this instance began to follow its schedule, on a clock that shows `now`. */
+  #followedSince(now: number): number {
+    return Math.floor(now - (performance.now() - this.#followedAt));
+  }
+
   readonly #reportOverdue = (report: unknown): void => {
     if (!this.#active) return;
     const now = this.#serverTime();
-    const { open, next = Infinity } = this.#reading?.record ?? {
-      next: this.#schedule!.after(Math.floor(now - (performance.now() - this.#followedAt))),
-    };
-    (report as (delay: JobDelay) => void)(this.#delay(now - (open ?? next)));
+    const record = this.#reading?.record;
+    const due = record ? (record.open ?? record.next ?? Infinity) : this.#schedule!.after(this.#followedSince(now));
+    (report as (delay: JobDelay) => void)(this.#delay(now - due));
   };
 
   #delay(delay: number): JobDelay {
@@ -451,16 +440,11 @@ export class Job {
   }
 
   /** The timer keeps no process alive: whether a job does is up to whoever scheduled it. */
-  #sleep(time: number): Promise<void> {
+  #sleep(time: number, wakeAt = Infinity): Promise<void> {
     return new Promise((resolve) => {
-      this.#sleeper = { resolve, timer: setTimeout(() => this.#endSleep(), Math.max(0, Math.ceil(time))).unref() };
+      const timer = setTimeout(resolve, Math.max(0, Math.ceil(time))).unref();
+      this.#sleeper = { wakeAt, end: () => resolve(clearTimeout(timer)) };
     });
-  }
-
-  #endSleep(): void {
-    clearTimeout(this.#sleeper?.timer);
-    this.#sleeper?.resolve();
-    this.#sleeper = undefined;
   }
 
   #log(level: Level, message: string): void {
