@@ -3,6 +3,7 @@ import { describe, expect, jest, test } from '@jest/globals';
 import { memory, type DistributedOptions, type Strategy } from 'nestjs-distributed';
 import { Repository } from 'typeorm';
 import { startApp } from '../support/app.js';
+import { Child } from '../support/child.js';
 import { onCleanup } from '../support/cleanup.js';
 import { gate, sleep, until } from '../support/time.js';
 import { openBank, type Library } from './bank.js';
@@ -158,6 +159,15 @@ export function frameCases(urls: Record<string, string>) {
     );
     expect(defined.mock.calls.filter(([, name]) => /transaction|fork/i.test(String(name)))).toEqual([]);
   });
+
+  test.each(['typeorm-transactional', '@nestjs-cls/transactional'])(
+    'a tick whose transaction of %s rolls back is not done, in either order of the decorators',
+    async (library) => {
+      const job = await Child.start('transactional-job', { url: urls.postgres });
+      for (const outermost of ['@Transactional', '@OncePerTick'])
+        expect(await job.call('bill', library, outermost)).toEqual({ runs: [0, 0, 0, 1], billed: [0, 1] });
+    },
+  );
 
   describe('with two data sources', () => {
     async function openTwo() {
