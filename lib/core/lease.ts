@@ -1,4 +1,5 @@
 import { randomBytes } from 'node:crypto';
+import { ignore } from './caught.js';
 import { BackendUnavailableError, InvalidOptionsError, LockLostError } from './errors.js';
 import { checkKey, quote } from './lock/keys.js';
 import type { CallLock } from './lock/lock.js';
@@ -27,9 +28,9 @@ export interface LeaseOptions extends Pick<LockOptions, 'signal' | 'strategy'> {
   wait?: Duration;
 }
 
-/** How long an outage is sat out between the grant and the lease. */
+/** If the server goes out of reach after the grant, we try for this long to turn the grant into the lease. */
 const OUTAGE_TIMEOUT = 1000;
-/** A grant can lapse before it has become a lease, if this process pauses. */
+/** We ask for the lock this many times, since a grant can lapse before it has become a lease if this process pauses. */
 const ATTEMPTS = 3;
 
 /** @internal */
@@ -69,7 +70,7 @@ export async function takeLease(locker: Locker, name: unknown, options: unknown)
       if (attempt === ATTEMPTS) lock.assertHeld();
     } catch (cause) {
       if (!(cause instanceof BackendUnavailableError)) throw cause;
-      strategy.ask('release', key, ({ leases }) => leases!.change(key, fencingToken, hash, 0)).catch(() => {});
+      strategy.ask('release', key, ({ leases }) => leases!.change(key, fencingToken, hash, 0)).catch(ignore);
       throw new BackendUnavailableError(
         `The lease on ${quote(key)} was not confirmed, so you don't have it. If the server made it, the key may stay taken ` +
           `for ${ttl} ms, unless you revoke it. ${cause.message}`,

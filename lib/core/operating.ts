@@ -3,7 +3,7 @@ import { checkKey, quote } from './lock/keys.js';
 import { checkLockOptions } from './lock/lock.options.js';
 import type { Locker } from './lock/locker.js';
 import { integer, invalid, optionsOf } from './option-checks.js';
-import { backOff } from './server/back-off.js';
+import { backOff, pause } from './server/back-off.js';
 import type { ConnectedStrategy } from './server/connected-strategy.js';
 import type { Backend, ListedLock, LockHolder, LockState } from './strategy.js';
 
@@ -56,9 +56,9 @@ export interface RevokeOptions {
   strategy?: string;
 }
 
-/** How long the server may go without answering. */
+/** How long the server may go without answering a request of `revoke`. */
 const SILENCE = 10_000;
-/** How long past its expiry a holder may stay. It also covers a clock offset, and an expiry that isn't known. */
+/** We wait this long past a holder's expiry before we give up. It also covers a clock offset, and an expiry that isn't known. */
 const OVERSTAY = 60_000;
 /** Holders that are still there are revoked again this often, since a failover can forget that they were. */
 const REPEAT = 2000;
@@ -108,7 +108,7 @@ async function untilGone(
       );
       repeatAt = listened() + REPEAT;
     }
-    await new Promise((resolve) => setTimeout(resolve, backOff(polls, 10, 250)));
+    await pause(backOff(polls, 10, 250));
   }
   throw new ShuttingDownError('The application is closing.');
 }

@@ -67,7 +67,8 @@ export class Table {
     try {
       return await query(sql);
     } catch (cause) {
-      const remedy = this.#remedy(diagnose(cause));
+      const problem = diagnose(cause);
+      const remedy = problem && this.#remedies[problem];
       throw remedy ? new InvalidOptionsError(remedy, { cause }) : cause;
     }
   }
@@ -86,26 +87,18 @@ export class Table {
     );
   }
 
-  #remedy(problem: Problem | undefined): string | undefined {
+  get #remedies(): { [_ in Problem]?: string } {
     const { owner, name, dialect } = this;
-    switch (problem) {
-      case 'noTable':
-        return (
-          `The table ${name} of ${owner}() doesn't exist. Run the SQL of ` +
-          `${owner}Schema('${dialect}'${name === `distributed_${owner}` ? '' : `, '${name}'`}) in a migration.`
-        );
-      case 'noTransaction':
-        return (
-          `The SQL of ${owner}() ran outside a transaction, where it protects nothing. Begin a transaction, and run ` +
-          "the SQL on that transaction's connection, not on the pool."
-        );
-      case 'syntax':
-        return `The database can't read the SQL of ${owner}(), which is written for ${dialect}. Set dialect to 'postgres' or 'mysql'.`;
-      case 'notPreparable':
-        return `MySQL can't prepare the SQL of ${owner}(). Run it with the client's query(), not with execute().`;
-      default:
-        return undefined;
-    }
+    return {
+      noTable:
+        `The table ${name} of ${owner}() doesn't exist. Run the SQL of ` +
+        `${owner}Schema('${dialect}'${name === `distributed_${owner}` ? '' : `, '${name}'`}) in a migration.`,
+      noTransaction:
+        `The SQL of ${owner}() ran outside a transaction, where it protects nothing. Begin a transaction, and run ` +
+        "the SQL on that transaction's connection, not on the pool.",
+      syntax: `The database can't read the SQL of ${owner}(), which is written for ${dialect}. Set dialect to 'postgres' or 'mysql'.`,
+      notPreparable: `MySQL can't prepare the SQL of ${owner}(). Run it with the client's query(), not with execute().`,
+    };
   }
 }
 
