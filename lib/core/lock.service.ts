@@ -1,16 +1,15 @@
 import { fence, type FenceOptions } from './fence/fence.js';
 import { endLease, extendLease, takeLease, type Lease, type LeaseOptions } from './lease.js';
 import { IMPORT_THE_MODULE, madeByHand } from './missing-module.js';
-import { forgetResult } from './once/once.js';
-import { callOnce, type OnceResult } from './once/once-plan.js';
+import { callForget, callOnce, type OnceResult } from './once/once-plan.js';
 import type { OnceOptions } from './once/once.options.js';
 import { inspectLock, listLocks, revokeLock, type ListOptions, type RevokeOptions } from './operating.js';
-import { invalid, optionsOf, type Duration } from './option-checks.js';
+import { invalid, type Duration } from './option-checks.js';
 import type { ListedLock, LockState } from './strategy.js';
-import { checkOnceTransaction, forgetRow, type OnceTransactionOptions } from './transaction/exactly-once.js';
+import type { OnceTransactionOptions } from './transaction/exactly-once.js';
 import { runUsersTransaction, type TransactionOptions } from './transaction/transaction.js';
 import { detached } from './lock/call-chain.js';
-import { checkKey, type LockKey } from './lock/keys.js';
+import type { LockKey } from './lock/keys.js';
 import type { Lock } from './lock/lock.js';
 import { ALL_OPTIONS, checkLockOptions, type LockOptions } from './lock/lock.options.js';
 import type { Locker } from './lock/locker.js';
@@ -18,7 +17,7 @@ import { whenAwaited } from './lock/nesting.js';
 
 const ACQUIRE_OPTIONS = ALL_OPTIONS.filter((name) => name !== 'onBusy');
 
-/** Makes a call that takes a lock. It is not async, since a suspended function would add a quarter to a held lock's memory. */
+/** Makes a call that needs to know if it is awaited. It is not async, since a suspended function would add a quarter to a held lock's memory. */
 function call<T>(work: () => Promise<T>): Promise<T> {
   try {
     return whenAwaited(work);
@@ -83,12 +82,8 @@ export class LockService {
   }
 
   /** Removes the result that `once` stored, and tells whether there was one. A handler that is running stores none. */
-  async forget(key: string, options: Pick<LockOptions, 'strategy'> & OnceTransactionOptions = {}): Promise<boolean> {
-    const where = "forget's options";
-    const { strategy, ...rest } = optionsOf(where, options, ['strategy', 'transaction', 'dialect', 'table']);
-    const row = checkOnceTransaction(where, rest);
-    if (row) return await forgetRow(this.locker, checkKey(key), row);
-    return await forgetResult(this.locker, checkKey(key), checkLockOptions(where, { strategy }).strategy);
+  forget(key: string, options: Pick<LockOptions, 'strategy'> & OnceTransactionOptions = {}): Promise<boolean> {
+    return call(() => callForget(this.locker, key, options));
   }
 
   /** Takes an exclusive lock that outlasts this process, until its `ttl` is over or any process ends it. */

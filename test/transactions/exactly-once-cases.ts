@@ -112,6 +112,51 @@ export function exactlyOnceCases(urls: Record<string, string>) {
       expect([await first, forgotten, await once(locks, 'price', () => 'new')]).toEqual(['old', true, 'new']);
     });
 
+    describe("a forget inside the key's own run", () => {
+      const onAnotherConnection = () => ({ transaction: (sql: string) => rowsAt(urls[dialect]!, sql), dialect });
+      /** The call's error or result, unless it is still waiting after five seconds. */
+      const promptly = (call: Promise<unknown>) =>
+        Promise.race([call.catch((error) => error.message), sleep(5000, 'still waiting')]);
+
+      test('is refused at once on another connection, until the transaction has ended', async () => {
+        const locks = await newLocks();
+        const outcomes: unknown[] = [];
+        const forget = async () => outcomes.push(await promptly(locks.forget('own', onAnotherConnection())));
+        expect(await once(locks, 'own', () => forget().then(() => 'first'), { after: forget })).toBe('first');
+        const refusal = expect.stringMatching(/^forget for 'own' did not run.*another connection/);
+        expect(outcomes).toEqual([refusal, refusal]);
+        expect(await once(locks, 'own', () => 'second')).toBe('first');
+        expect(await locks.forget('own', onAnotherConnection())).toBe(true);
+      });
+
+      test('is refused in a transaction that we do not see too, and works for another key', async () => {
+        const locks = await newLocks();
+        const handler = () =>
+          Promise.all(['unseen', 'other'].map((key) => promptly(locks.forget(key, onAnotherConnection()))));
+        const outcomes = await transactionAt(urls[dialect]!, ({ run }) =>
+          locks.once('unseen', handler, { keep: '1h', transaction: run, dialect }),
+        );
+        expect(outcomes).toEqual([expect.stringContaining('another connection'), false]);
+      });
+
+      test("works on the run's own connection, and the run then stores nothing", async () => {
+        const locks = await newLocks();
+        const forgetting = (transaction: (tx: Connection) => true | Connection['run']) => (tx: Connection) =>
+          locks.forget('same', { transaction: transaction(tx), dialect });
+        for (const handler of [forgetting(() => true), forgetting((tx) => (sql) => tx.run(sql))])
+          expect(await once(locks, 'same', handler)).toBe(false);
+        expect(await once(locks, 'same', () => 'ran')).toBe('ran');
+      });
+
+      test('waits for the commit if nothing awaits it', async () => {
+        const locks = await newLocks();
+        let forgotten!: Promise<boolean>;
+        const handler = () => void (forgotten = locks.forget('later', onAnotherConnection()));
+        await once(locks, 'later', handler, { after: () => untilBlocked(urls[dialect]!) });
+        expect([await forgotten, await once(locks, 'later', () => 'ran')]).toEqual([true, 'ran']);
+      });
+    });
+
     test("keys and results are stored whole, and users' text never becomes SQL", async () => {
       const locks = await newLocks();
       const text = `'); DROP TABLE payments; -- ? :name $1 \\ \0 \ud800 é😀`;

@@ -39,7 +39,8 @@ export async function fence(locker: Locker, first: unknown, second?: unknown): P
         'may write. Take an exclusive lock for the write.',
     );
   }
-  const query = run ?? queryOf(transaction, 'fence()', 'Call it in a @Transactional method', 'fence(%)');
+  const query =
+    run ?? queryOf(transaction, 'fence()', 'Call it in a @Transactional method', 'fence((sql) => tx.query(sql))');
   const table = new Table('fence', name, dialect, query);
   // Sorted, so that all transactions lock their rows in one order.
   const keys = keyLocks

@@ -11,6 +11,11 @@ export interface Caller {
   place?: QueueItem<Caller>;
 }
 
+/** Tells a follower why the key is not granted. */
+type News = (wait: Wait) => void;
+
+const TAKEN: News = (wait) => wait.busy();
+
 const groups = new WeakMap<ConnectedStrategy, Map<string, CallerGroup>>();
 
 /**
@@ -24,10 +29,11 @@ export class CallerGroup {
   readonly #unsure = new Set<Caller>();
   #lastNumber = 0;
   #asked = false;
-  #taken = false;
-  #trouble: ((wait: Wait) => void) | undefined;
+  /** The answer to the last request, which also holds for those who come later. */
+  #news: News | undefined;
 
-  private constructor(
+  /** Without a `home`, no other caller finds the group. */
+  constructor(
     private readonly key: string,
     private readonly home?: Map<string, CallerGroup>,
   ) {
@@ -39,11 +45,7 @@ export class CallerGroup {
     if (!groups.has(strategy)) groups.set(strategy, new Map());
     const home = groups.get(strategy)!;
     const group = home.get(key) ?? new CallerGroup(key, home);
-    return waits || !group.#asked ? group : CallerGroup.alone(key);
-  }
-
-  static alone(key: string): CallerGroup {
-    return new CallerGroup(key);
+    return waits || !group.#asked ? group : new CallerGroup(key);
   }
 
   get first(): Caller | undefined {
@@ -59,9 +61,8 @@ export class CallerGroup {
   follow(caller: Caller, wait: Wait): void {
     caller.wait = wait;
     wait.asking(this.key, performance.now());
-    if (this.#taken) return wait.busy();
-    this.#unsure.add(caller);
-    if (this.#trouble) this.#trouble(wait);
+    if (this.#news !== TAKEN) this.#unsure.add(caller);
+    if (this.#news) this.#news(wait);
     else if (wait.settings.strategy.scheduler.room('new') <= 0) wait.heldBack();
   }
 
@@ -78,8 +79,7 @@ export class CallerGroup {
   asking(): (stored: string) => void {
     const upTo = this.#lastNumber;
     this.#asked = true;
-    this.#trouble = undefined;
-    this.#taken = false;
+    this.#news = undefined;
     return (stored) => {
       for (let caller = this.first; caller && caller.number <= upTo; caller = this.first) {
         caller.stored = stored;
@@ -91,8 +91,7 @@ export class CallerGroup {
 
   /** Somebody has the key: another process, or the first caller. */
   taken(): void {
-    this.#taken = true;
-    this.#trouble = undefined;
+    this.#news = TAKEN;
     for (const { wait } of this.#unsure) {
       wait?.asking(this.key, performance.now());
       wait?.busy();
@@ -100,10 +99,9 @@ export class CallerGroup {
     this.#unsure.clear();
   }
 
-  /** Passes on why the server grants nothing, to those who come later too. */
-  tell(trouble: (wait: Wait) => void): void {
-    this.#taken = false;
-    this.#trouble = trouble;
+  /** Passes on why the server grants nothing. */
+  tell(trouble: News): void {
+    this.#news = trouble;
     for (const caller of this.#callers.toArray()) {
       this.#unsure.add(caller);
       if (caller.wait) trouble(caller.wait);

@@ -1,4 +1,4 @@
-import { checkLockOptions, type CheckedOptions, type LockOptions, type LockSettings } from '../lock/lock.options.js';
+import { checkLockOptions, type CheckedOptions, type LockOptions } from '../lock/lock.options.js';
 import { invalid, longDuration, optionsOf, type Duration } from '../option-checks.js';
 import { textHash } from '../text-hash.js';
 import { checkClasses, type ResultClass, type ResultClasses } from './result-classes.js';
@@ -21,11 +21,6 @@ export interface OnceOptions<Fingerprint = string>
   fingerprint?: Fingerprint;
   /** The classes whose instances the result may hold, such as `[Payment, Decimal]`. They come back as themselves. */
   classes?: readonly ResultClass[];
-}
-
-/** @internal */
-export interface OnceSettings extends LockSettings {
-  readonly keep: number;
 }
 
 /** @internal */

@@ -1,75 +1,34 @@
-import { InvalidOptionsError, LockLostError } from '../errors.js';
-import { awaiting, currentFrame, detached, type Frame } from '../lock/call-chain.js';
-import { onceChannel, type TracedOnce } from '../lock/call-tracing.js';
-import type { KeyLock } from '../lock/key-lock.js';
+import { ignore } from '../caught.js';
+import { LockLostError } from '../errors.js';
+import { detached } from '../lock/call-chain.js';
 import { quote } from '../lock/keys.js';
-import type { CallLock, Lock } from '../lock/lock.js';
+import type { CallLock } from '../lock/lock.js';
 import type { LockSettings, RequestSender } from '../lock/lock.options.js';
 import type { Locker } from '../lock/locker.js';
 import { backOff } from '../server/back-off.js';
 import type { Backend } from '../strategy.js';
 import { CallerGroup, type Caller } from './caller-group.js';
-import type { OnceSettings } from './once.options.js';
 import type { ResultCodec } from './stored-result.js';
 
-type Handler = (lock: Lock) => unknown;
+/** @internal */
+export interface OnceSettings extends LockSettings {
+  readonly keep: number;
+}
+
 type Outcome = { result: unknown } | { error: unknown };
 
 /** After the key has come free this often with no result, a caller queues for it, so that others can't keep taking it first. */
 const MAX_MISSES = 3;
 
-/** The frames of the handlers that are running. */
-const running = new WeakMap<Frame, KeyLock>();
-
-/** Runs `handler` unless the server has a result for `key`, and stores what it returns. */
-export function runOnce(
-  locker: Locker,
-  key: string,
-  settings: OnceSettings,
-  codec: ResultCodec,
-  handler: Handler,
-): Promise<unknown> {
-  return traceOnce(key, settings, handler, (noted) =>
-    locker.begin([key], settings, () => new OnceCall(locker, key, settings, codec, noted).run()),
-  );
-}
-
-/** Lets telemetry follow a call of `once`, which `start` makes with the handler that it is given. */
-export function traceOnce(
-  key: string,
-  settings: LockSettings,
-  handler: Handler,
-  start: (handler: Handler) => Promise<unknown>,
-): Promise<unknown> {
-  if (!onceChannel.hasSubscribers) return start(handler);
-  let ran = false;
-  const run = (): Promise<unknown> => start((lock) => ((ran = true), handler(lock)));
-  const { label, strategy } = settings;
-  const call: TracedOnce = {
-    keys: [key],
-    label,
-    strategy: strategy.name,
-    system: strategy.definition.name,
-    run,
-    ran: () => ran,
-  };
-  onceChannel.publish(call);
-  return call.run();
-}
-
-/** Removes the result that the server has for `key`, and keeps a run that is under way from storing its own. */
-export function forgetResult(locker: Locker, key: string, name: string | undefined): Promise<boolean> {
-  const { strategy } = locker.settings({ strategy: name });
-  strategy.require('once');
-  const call = { keys: [key], nested: locker.current() !== undefined };
-  return strategy.change('under way', call, `forget ${quote(key)}`, ({ results }) => results!.forget(key));
-}
+/** For the shared lock that only tells when a key has come free. The call's own `Wait` has the deadline. */
+const WATCHING = { kind: 'shared', wait: Infinity, onOutage: 'throw', awaitRelease: false, underWay: true } as const;
 
 /**
  * One call of `once`. It asks for the result or the lock. With the lock it runs, and then stores and releases. If the key is
  * taken it waits for a shared lock, which all processes get at the same moment, and asks again.
+ * @internal
  */
-class OnceCall {
+export class OnceCall {
   readonly #settings: OnceSettings;
   readonly #holdsKey: boolean;
   readonly #group: CallerGroup;
@@ -81,20 +40,19 @@ class OnceCall {
     private readonly key: string,
     settings: OnceSettings,
     private readonly codec: ResultCodec,
-    private readonly handler: Handler,
+    private readonly handler: (lock: CallLock) => unknown,
   ) {
     this.#settings = { ...settings, transaction: false, askedAt: performance.now() };
     this.#holdsKey = locker.holds(key, settings);
-    this.#group = this.#holdsKey ? CallerGroup.alone(key) : CallerGroup.for(settings.strategy, key, settings.wait > 0);
+    this.#group = this.#holdsKey ? new CallerGroup(key) : CallerGroup.for(settings.strategy, key, settings.wait > 0);
     this.#caller = this.#group.join();
   }
 
   async run(): Promise<unknown> {
     const caller = this.#caller;
     try {
-      this.#refuseInsideItself();
       const follows = this.#group.first !== caller;
-      // Otherwise it waits a microtask, so that the callers of this same moment share its request.
+      // The first caller waits a microtask, so that the callers of this same moment share its request.
       await (follows ? this.#follow() : undefined);
       if (caller.stored === undefined) await (this.#holdsKey ? this.#queue() : this.#lead(follows));
     } catch (error) {
@@ -110,17 +68,6 @@ class OnceCall {
 
   get #done(): boolean {
     return this.#outcome !== undefined || this.#caller.stored !== undefined;
-  }
-
-  #refuseInsideItself(): void {
-    for (let frame = awaiting(currentFrame()); frame; frame = awaiting(frame.outer)) {
-      const keyLock = running.get(frame);
-      if (keyLock?.request.key !== this.key || keyLock.strategy !== this.#settings.strategy) continue;
-      throw new InvalidOptionsError(
-        `once was called for ${quote(this.key)} inside the handler of that same key, so it would wait for its own result. ` +
-          'Give the inner call a key of its own.',
-      );
-    }
   }
 
   /** Waits until it has been given a result, or is the first of its group. */
@@ -178,24 +125,18 @@ class OnceCall {
     const wait = locker.admit([key], this.#settings);
     const leave = new AbortController();
     let freed: boolean | undefined;
-    const wake = (outcome: boolean): void => ((freed ??= outcome), wait.changed());
+    const wake = (outcome: boolean): void => {
+      freed ??= outcome;
+      wait.changed();
+    };
     const alarm = locker.alarms.after(ms, () => wake(false));
     try {
       wait.asking(key, performance.now());
       wait.busy();
       wait.throwIfOver();
-      const shared = {
-        kind: 'shared',
-        wait: Infinity,
-        onOutage: 'throw',
-        awaitRelease: false,
-        underWay: true,
-      } as const;
+      const settings = { ...this.#settings, ...WATCHING, signal: leave.signal };
       const settled = (): void => wake(true);
-      detached(() => locker.run(key, { ...this.#settings, ...shared, signal: leave.signal }, () => {})).then(
-        settled,
-        settled,
-      );
+      detached(() => locker.run(key, settings, ignore)).then(settled, settled);
       for (; freed === undefined; await wait.news()) wait.throwIfOver();
       return freed;
     } finally {
@@ -213,12 +154,8 @@ class OnceCall {
       .run(key, { ...this.#settings, underWay: true }, async (lock) => {
         const { ticket } = lock.keyLockOf(key);
         const giveOut = this.#group.asking();
-        const stored = await strategy.insist(
-          'holder',
-          key,
-          ({ results }) => results!.read(ticket),
-          () => lock.held,
-        );
+        const read = ({ results }: Backend) => results!.read(ticket);
+        const stored = await strategy.insist('holder', key, read, () => lock.held);
         if (stored !== undefined) return giveOut(stored);
         this.#settings.signal?.throwIfAborted();
         if (lock.held) await this.#runHandler(lock);
@@ -236,7 +173,6 @@ class OnceCall {
   async #runHandler(lock: CallLock): Promise<void> {
     this.#group.taken();
     const keyLock = lock.keyLockOf(this.key);
-    running.set(lock, keyLock);
     // A handler that hangs after a loss must not keep the others from a key that is free.
     const stepAside = (): void => this.#group.leave(this.#caller);
     (keyLock.watchers ??= new Set()).add(stepAside);
@@ -247,7 +183,6 @@ class OnceCall {
       this.#outcome = { error: lock.loss === undefined ? cause : this.#lost(lock, lock.loss, { cause }) };
       return;
     } finally {
-      running.delete(lock);
       keyLock.watchers.delete(stepAside);
     }
     this.#outcome = await this.#store(lock, result);

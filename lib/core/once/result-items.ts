@@ -1,4 +1,5 @@
 import { types } from 'node:util';
+import type { Observable } from '../lock/lazy-results/observable.js';
 import { isRestorable, type ResultClass, type ResultClasses } from './result-classes.js';
 
 /** One value in the flat list that docs/formats/once.md describes. It refers to its members by their index in the list. */
@@ -37,7 +38,15 @@ export class Emitted {
 
   constructor(readonly values: unknown[] = []) {}
 
-  add(value: unknown, classes: ResultClasses): void {
+  /** Subscribes to `source`, and resolves when that completes. */
+  static from(source: Observable, classes: ResultClasses): Promise<Emitted> {
+    return new Promise((resolve, error) => {
+      const emitted = new Emitted();
+      source.subscribe({ next: (value) => emitted.#add(value, classes), error, complete: () => resolve(emitted) });
+    });
+  }
+
+  #add(value: unknown, classes: ResultClasses): void {
     if (this.room < 0) return;
     this.values.push(value);
     const writer = new ItemWriter(classes);
@@ -211,7 +220,8 @@ function classOf(value: object): string {
   const name = constructor?.name ?? 'Object';
   if (name !== 'Object') return name || 'a class without a name';
   const inherits = prototype && (Object.getPrototypeOf(prototype) !== null || Object.keys(prototype).length > 0);
-  return tag !== 'Object' ? tag : inherits ? 'another object' : name;
+  if (tag !== 'Object') return tag;
+  return inherits ? 'another object' : name;
 }
 
 /** Makes every value first and then fills in the members, so cycles come back. It calls no constructor or setter of a user's. */

@@ -1,9 +1,9 @@
 import { InvalidOptionsError, ResultNotStoredError } from '../errors.js';
-import { awaiting, type Frame } from '../lock/call-chain.js';
+import { awaiting, currentFrame, type Frame } from '../lock/call-chain.js';
 import { quote } from '../lock/keys.js';
-import type { Lock } from '../lock/lock.js';
-import type { LockSettings } from '../lock/lock.options.js';
+import type { CallLock } from '../lock/lock.js';
 import type { Locker } from '../lock/locker.js';
+import type { OnceSettings } from '../once/once.js';
 import type { ResultCodec } from '../once/stored-result.js';
 import { flag, invalid } from '../option-checks.js';
 import { textHash } from '../text-hash.js';
@@ -77,26 +77,8 @@ export function checkOnceTransaction(
   return transaction === undefined ? undefined : false;
 }
 
-/** Gives a decorator's `transaction` function the object as `this`. @internal */
-export function bindOnceTransaction<Settings extends { readonly inTransaction: OnceTransaction }>(
-  settings: Settings,
-  instance: unknown,
-): Settings {
-  const row = settings.inTransaction;
-  return row && row.query ? { ...settings, inTransaction: { ...row, query: row.query.bind(instance) } } : settings;
-}
-
-/** For a call of `once` that lacks the option `transaction`. @internal */
-export function refuseInsideTransaction(key: string): void {
-  if (!currentTransaction()) return;
-  throw new InvalidOptionsError(
-    `once for ${quote(key)} did not run: it is inside a transaction, whose rollback would leave the work marked as done. ` +
-      'If the work writes to that database, set transaction: true. If its effect is elsewhere, set transaction: false.',
-  );
-}
-
-/** The frames of the handlers that are running, with their keys. */
-const running = new WeakMap<Frame, string>();
+/** For the frame of a transaction or a handler: the names of the rows that it has locked, each with its connection's id. */
+const claims = new WeakMap<Frame, Map<string, string>>();
 
 /**
  * Runs `handler` unless the user's database has a result for `key`, and stores what it returns in the same transaction.
@@ -106,33 +88,24 @@ const running = new WeakMap<Frame, string>();
 export async function runExactlyOnce(
   locker: Locker,
   key: string,
-  settings: LockSettings & { readonly keep: number },
+  settings: OnceSettings,
   where: RowSettings,
   codec: ResultCodec,
-  handler: (lock: Lock) => unknown,
+  handler: (lock: CallLock) => unknown,
 ): Promise<unknown> {
   let result: unknown;
   // The handler returns nothing to the locker, which would keep the lock for a result that is a stream.
   await locker.run(key, settings, async (lock) => {
-    for (let frame = awaiting(lock.outer); frame; frame = awaiting(frame.outer)) {
-      if (running.get(frame) !== key) continue;
-      throw new InvalidOptionsError(
-        `once was called for ${quote(key)} inside the handler of that same key, so it would wait for its own result. ` +
-          'Give the inner call a key of its own.',
-      );
-    }
-    // Not before now: a call that nobody awaits gets its lock after its caller's transaction has ended.
+    // The transaction is looked up only now, since a call that nobody awaits gets its lock after its caller's has ended.
     const row = new ResultRow(locker, key, where);
-    const stored = await row.claim(settings.keep, settings.ttl);
-    if (stored !== undefined) return void (result = codec.decode(stored));
+    // We can't see when the transaction of a user's function ends, only that it outlasts the handler.
+    const holder = where.query ? lock : currentTransaction()!;
+    const { stored, connection } = await row.claim(settings.keep, settings.ttl);
+    claims.set(holder, (claims.get(holder) ?? new Map()).set(row.name, connection));
+    if (stored) return void (result = codec.decode(stored));
     settings.signal?.throwIfAborted();
     lock.assertHeld();
-    running.set(lock, key);
-    try {
-      result = await handler(lock);
-    } finally {
-      running.delete(lock);
-    }
+    result = await handler(lock);
     const encoded = codec.encode(result, lock.fencingToken);
     await row.store(encoded.stored, settings.keep);
     if (!encoded.error) return;
@@ -145,16 +118,33 @@ export async function runExactlyOnce(
 }
 
 /** Deletes the row of `key`, and tells whether it had a result. @internal */
-export function forgetRow(locker: Locker, key: string, where: RowSettings): Promise<boolean> {
-  return new ResultRow(locker, key, where).delete();
+export async function forgetRow(locker: Locker, key: string, where: RowSettings): Promise<boolean> {
+  const row = new ResultRow(locker, key, where);
+  // This round trip also gives the caller time to await us. A call that nobody awaits can wait for the transaction's end.
+  const connection = await row.connection();
+  for (let frame = awaiting(currentFrame()); frame; frame = awaiting(frame.outer)) {
+    const lockedOn = claims.get(frame)?.get(row.name);
+    if (lockedOn === undefined || lockedOn === connection) continue;
+    throw new InvalidOptionsError(
+      `forget for ${quote(key)} did not run: its caller's transaction has locked that key's row for once, so on another ` +
+        'connection it would wait for its own caller. Run its SQL in that transaction, or call it after that has ended.',
+    );
+  }
+  return await row.delete();
 }
+
+/** A row's result, which is empty if it has none, and the id of the connection that read it. */
+type RowReading = { stored: string; connection: string };
 
 /** The row of one key. Its result is in base64, and empty until the work is done. */
 class ResultRow {
+  /** Tells it from the rows of other keys and tables. */
+  readonly name: string;
   readonly #table: Table;
   readonly #hash: string;
   readonly #mysql: boolean;
   readonly #now: string;
+  readonly #connectionId: string;
 
   constructor({ namespace }: Locker, key: string, { query, dialect, table }: RowSettings) {
     const transaction = currentTransaction();
@@ -162,20 +152,26 @@ class ResultRow {
       transaction,
       `The call for ${quote(key)} did not run: it has transaction: true, but`,
       'Put @Transactional above @Once (in an event listener, with the propagation RequiresNew)',
-      '{ transaction: % }',
+      '{ transaction: (sql) => tx.query(sql) }',
     );
     this.#table = new Table('once', table, dialect ?? transaction?.source.dialect ?? 'postgres', query);
     this.#hash = `'${textHash(JSON.stringify([namespace, key]))}'`;
     this.#mysql = this.#table.dialect === 'mysql';
     this.#now = this.#mysql ? 'UTC_TIMESTAMP(3)' : 'clock_timestamp()';
+    this.#connectionId = this.#mysql ? 'CONNECTION_ID()' : 'pg_backend_pid()';
+    this.name = `${table} ${this.#hash}`;
   }
 
-  /** Locks the row until the transaction ends, and resolves to its result if it has one. */
-  async claim(keep: number, ttl: number): Promise<string | undefined> {
+  /** The id of the connection that its SQL runs on. */
+  connection(): Promise<string> {
+    return this.#table.ask(`SELECT CONCAT(${this.#connectionId}) AS answer`);
+  }
+
+  /** Locks the row until the transaction ends, and reads it. */
+  async claim(keep: number, ttl: number): Promise<RowReading> {
     await this.#table.requireTransaction();
     await this.#lock(keep);
-    const result = await this.#read(this.#mysql ? '' : `, ${limitIdleTime(ttl)}`);
-    return result ? Buffer.from(result, 'base64').toString() : undefined;
+    return await this.#read(this.#mysql ? '' : `, ${limitIdleTime(ttl)}`);
   }
 
   async store(stored: string, keep: number): Promise<void> {
@@ -187,9 +183,9 @@ class ResultRow {
 
   async delete(): Promise<boolean> {
     await this.#lock(0); // Only an insert waits for the uncommitted row of a run that is under way.
-    const result = await this.#read();
+    const { stored } = await this.#read();
     await this.#table.run(`DELETE FROM ${this.#table.quoted} WHERE key_hash = ${this.#hash}`);
-    return result !== '';
+    return stored !== '';
   }
 
   /** Inserts an empty row, or locks the one that exists and leaves it as it is. */
@@ -202,9 +198,11 @@ class ResultRow {
   }
 
   /** A locking read sees the latest commit. On MySQL a plain one would also fix the snapshot, ahead of the handler's locks. */
-  #read(alsoSelect = ''): Promise<string> {
+  async #read(alsoSelect = ''): Promise<RowReading> {
     const row = `SELECT result FROM ${this.#table.quoted} WHERE key_hash = ${this.#hash} AND expires_at > ${this.#now}`;
-    return this.#table.ask(`SELECT COALESCE((${row} FOR UPDATE), '') AS answer${alsoSelect}`);
+    const both = `CONCAT(${this.#connectionId}, ' ', COALESCE((${row} FOR UPDATE), ''))`;
+    const [connection = '', result = ''] = (await this.#table.ask(`SELECT ${both} AS answer${alsoSelect}`)).split(' ');
+    return { connection, stored: Buffer.from(result, 'base64').toString() };
   }
 
   #expiry(keep: number): string {

@@ -112,10 +112,7 @@ export function currentTransaction(): Transaction | undefined {
   return findTransaction(currentFrame(), ({ suspended }) => !suspended);
 }
 
-/**
- * How `who` runs SQL in `transaction`. The error gives `remedy`, and the call to write by hand, with % for the function.
- * @internal
- */
+/** How `who` runs SQL in `transaction`. Its error gives `remedy`, and the call to write `byHand`. @internal */
 export function queryOf(transaction: Transaction | undefined, who: string, remedy: string, byHand: string): RunSql {
   const mayBeMeant = (other: Transaction): boolean =>
     other.source.joinsUnseen === true && !other.isReplacedBy(transaction!.source) && !other.suspended;
@@ -125,10 +122,7 @@ export function queryOf(transaction: Transaction | undefined, who: string, remed
     problem = "is in two transactions, and can't tell which is meant. Call it in only one";
   else if (transaction.query) return transaction.query;
   else problem = "can't run SQL in this transaction. Give locks.transaction() its option query";
-  throw new InvalidOptionsError(
-    `${who} ${problem}, or pass a function that runs SQL in your transaction: ` +
-      `${byHand.replace('%', '(sql) => tx.query(sql)')}.`,
-  );
+  throw new InvalidOptionsError(`${who} ${problem}, or pass a function that runs SQL in your transaction: ${byHand}.`);
 }
 
 /**
