@@ -104,38 +104,11 @@ export const CASES: Record<string, Case> = {
   },
 
   async 'different keys never share a lock'(_, a, b) {
-    const keys = [
-      'a',
-      'A',
-      'a/b',
-      'a%2Fb',
-      'a:b',
-      '{a}',
-      '%7Ba%7D',
-      '{a',
-      'a}',
-      '{}',
-      '*',
-      '.',
-      '..',
-      '/',
-      ' ',
-      'a b',
-      'a\nb',
-      '\0',
-    ].concat([
-      'é',
-      'e\u0301',
-      '🔒',
-      '\ud800',
-      '\udc00',
-      '\ufffd',
-      '%uD800',
-      "']] .. x",
-      'lock-1',
-      'zookeeper',
-      '🔒'.repeat(512),
-    ]);
+    const lookAlikes = ['a', 'A', 'a/b', 'a%2Fb', 'a:b', ' ', 'a b', 'a\nb', 'é', 'e\u0301'];
+    const hashTags = ['{a}', '%7Ba%7D', '{a', 'a}', '{}'];
+    const specialToServers = ['*', '.', '..', '/', '\0', "']] .. x", 'lock-1', 'zookeeper'];
+    const surrogates = ['🔒', '\ud800', '\udc00', '\ufffd', '%uD800', '🔒'.repeat(512)];
+    const keys = [...lookAlikes, ...hashTags, ...specialToServers, ...surrogates];
     for (const key of keys) assert.ok(await a.tryAcquire(key), `${JSON.stringify(key)} was taken`);
     for (const key of keys) assert.equal(await b.tryAcquire(key), null, `${JSON.stringify(key)} was free`);
   },
@@ -179,7 +152,7 @@ export const CASES: Record<string, Case> = {
   },
 
   async 'readers run together, and none overtakes a waiting writer'(stage, a, b) {
-    if (!(await stage.offers(a, { shared: true }))) return;
+    if (!(await stage.offers(a, 'shared'))) return;
     const readers = [await a.acquire('key', { shared: true }), await b.acquire('key', { shared: true })];
     assert.ok(readers[1]!.fencingToken > readers[0]!.fencingToken);
     const writer = await a.queue('key', 0);
@@ -195,7 +168,7 @@ export const CASES: Record<string, Case> = {
   },
 
   async 'readers behind a writer who gives up get in'(stage, a, b) {
-    if (!(await stage.offers(a, { shared: true }))) return;
+    if (!(await stage.offers(a, 'shared'))) return;
     await a.acquire('key', { shared: true });
     const cancel = new AbortController();
     await b.queue('key', 0, { signal: cancel.signal });
@@ -205,7 +178,7 @@ export const CASES: Record<string, Case> = {
   },
 
   async 'a limit admits that many and no more, and no other kind'(stage, a, b) {
-    if (!(await stage.offers(a, { limit: 3 }))) return;
+    if (!(await stage.offers(a, 'limit'))) return;
     const holders = await Promise.all([a, b, a].map((app) => app.acquire('key', { limit: 3 })));
     assert.equal(new Set(holders.map((lock) => lock.fencingToken)).size, 3);
     assert.equal(await b.tryAcquire('key'), null);
@@ -220,7 +193,7 @@ export const CASES: Record<string, Case> = {
   },
 
   async 'holdAtLeast keeps the key through a release and a shutdown, without delaying the caller'(stage, a, b) {
-    if (!(await stage.offers(a, { holdAtLeast: 1 }))) return;
+    if (!(await stage.offers(a, 'holdAtLeast'))) return;
     await a.withLock('long', () => {}, { holdAtLeast: '50s' });
     const askedAt = performance.now();
     await a.withLock('key', () => {}, { holdAtLeast: '1s' });

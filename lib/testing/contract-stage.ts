@@ -11,11 +11,16 @@ import type { Backend, Capability, Strategy, Ticket } from '../core/strategy.js'
 /** One case of the contract. It gets two applications on the strategy. */
 export type Case = (stage: Stage, a: App, b: App) => Promise<void>;
 
+/** A time that no case waits out. */
+export const LONG = 600_000;
 /** The longest that a result or a lease may last. It is beyond the range of a timer, and of 32 bits. */
 export const LONGEST = 400 * 86_400_000;
 
-/** For each optional group, a call that needs it. */
+/** For each capability that a strategy may lack, a call that needs it. */
 const USES: Partial<Record<Capability, (app: App) => Promise<unknown>>> = {
+  shared: (app) => app.acquire('key', { shared: true }),
+  limit: (app) => app.acquire('key', { limit: 2 }),
+  holdAtLeast: (app) => app.acquire('key', { holdAtLeast: 1000 }),
   once: (app) => app.once('key', () => assert.fail(), { keep: 1000 }),
   lease: (app) => app.lease('key', { ttl: 1000 }),
   turns: (app) => app.withLock('key', () => assert.fail(), { callsPerTurn: 2 }),
@@ -28,9 +33,7 @@ export function ifOffered(capability: Capability, cases: Record<string, Case>): 
   const guard =
     (check: Case): Case =>
     async (stage, a, b) => {
-      const use = USES[capability];
-      if (stage.strategy.offers.includes(capability)) await check(stage, a, b);
-      else if (use) await assert.rejects(use(a), { code: 'OPTIONS_INVALID' });
+      if (await stage.offers(a, capability)) await check(stage, a, b);
     };
   return Object.fromEntries(Object.entries(cases).map(([name, check]) => [name, guard(check)]));
 }
@@ -99,10 +102,11 @@ export class Stage {
     return new App(runtime);
   }
 
-  /** Whether the strategy offers the one option given. If it doesn't, this checks that it is refused. */
-  async offers(app: App, option: Pick<LockOptions, 'shared' | 'limit' | 'holdAtLeast'>): Promise<boolean> {
-    if (this.strategy.offers.some((capability) => capability in option)) return true;
-    await assert.rejects(app.acquire('key', option), { code: 'OPTIONS_INVALID' });
+  /** Whether the strategy offers `capability`. If it doesn't, this checks that `app` is refused it. */
+  async offers(app: App, capability: Capability): Promise<boolean> {
+    if (this.strategy.offers.includes(capability)) return true;
+    const use = USES[capability];
+    if (use) await assert.rejects(use(app), { code: 'OPTIONS_INVALID' });
     return false;
   }
 

@@ -1,9 +1,8 @@
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
 import type { Ticket } from '../core/strategy.js';
-import { assertEndsIn, eventually, ifOffered, LONGEST, type App } from './contract-stage.js';
+import { assertEndsIn, eventually, ifOffered, LONG, LONGEST, type App } from './contract-stage.js';
 
-const LONG = 600_000;
 const SECRET = '5ec2e7'.padEnd(64, 'ab');
 
 const make = (app: App, holder: Ticket, ms: number): Promise<boolean> => app.backend.leases!.make(holder, SECRET, ms);
@@ -39,8 +38,8 @@ export const LEASE_CASES = ifOffered('lease', {
     await a.runtime.close();
     await sleep(600);
     assert.equal(await b.tryAcquire('key'), null);
-    for (const option of [{ shared: true }, { limit: 2 }])
-      if (await stage.offers(b, option)) assert.equal(await b.tryAcquire('key', option), null);
+    if (await stage.offers(b, 'shared')) assert.equal(await b.tryAcquire('key', { shared: true }), null);
+    if (await stage.offers(b, 'limit')) assert.equal(await b.tryAcquire('key', { limit: 2 }), null);
     const { holders } = await b.inspect('key');
     assert.deepEqual(
       holders.map(({ kind, fencingToken, pid }) => ({ kind, fencingToken, pid })),
@@ -127,7 +126,7 @@ export const LEASE_CASES = ifOffered('lease', {
   },
 
   async 'lease: a key that holdAtLeast keeps is no lease'(stage, a, b) {
-    if (!(await stage.offers(a, { holdAtLeast: 5000 }))) return;
+    if (!(await stage.offers(a, 'holdAtLeast'))) return;
     const token = await a.withLock('key', ({ fencingToken }) => fencingToken, { holdAtLeast: 5000 });
     assert.equal(await change(b, 'key', token, 0), false);
     assert.equal(await b.tryAcquire('key'), null);

@@ -26,22 +26,8 @@ const LIST_CASES = ifOffered('list', {
   },
 
   async 'list takes its prefix as plain text, and gives keys back as they were'(_, a, b) {
-    const keys = [
-      'a*b',
-      'a?b',
-      'a[x]',
-      'a%b',
-      'a_b',
-      'a\\b',
-      'a{b}',
-      'a/b',
-      'ax',
-      'aX',
-      'aé',
-      'a\n\0',
-      'a🔒',
-      'a\ud800',
-    ];
+    const wildcards = ['a*b', 'a?b', 'a[x]', 'a%b', 'a_b', 'a\\b'];
+    const keys = [...wildcards, 'a{b}', 'a/b', 'ax', 'aX', 'aé', 'a\n\0', 'a🔒', 'a\ud800'];
     await Promise.all([...keys, 'ba'].map((key) => a.acquire(key)));
     assert.deepEqual(await keysOf(b, 'a'), keys.toSorted());
     for (const key of keys) assert.deepEqual(await keysOf(b, [...key].slice(0, 2).join('')), [key]);
@@ -71,7 +57,7 @@ const LIST_CASES = ifOffered('list', {
   },
 
   async 'list names no process for a key that is only kept taken'(stage, a, b) {
-    if (!(await stage.offers(a, { holdAtLeast: '20s' }))) return;
+    if (!(await stage.offers(a, 'holdAtLeast'))) return;
     await a.withLock('key', () => {}, { holdAtLeast: '20s' });
     const holders = (await b.list()).flatMap((lock) => lock.holders);
     assert.deepEqual(
@@ -116,7 +102,7 @@ const REVOKE_CASES = ifOffered('revoke', {
 
   async 'revoke takes a shared key from one holder, or from all'(stage, a, b) {
     const shared = { shared: true };
-    if (!(await stage.offers(a, shared))) return;
+    if (!(await stage.offers(a, 'shared'))) return;
     const locks = [await a.acquire('key', shared), await b.acquire('key', shared), await a.acquire('key', shared)];
     const held = (): boolean[] => locks.map((lock) => lock.held);
     assert.equal(await b.revoke('key', { fencingToken: locks[0]!.fencingToken }), 1);
@@ -126,7 +112,7 @@ const REVOKE_CASES = ifOffered('revoke', {
   },
 
   async 'revoke frees a key that is only kept taken, and wakes its waiter'(stage, a, b) {
-    if (!(await stage.offers(a, { holdAtLeast: '50s' }))) return;
+    if (!(await stage.offers(a, 'holdAtLeast'))) return;
     await a.withLock('key', () => {}, { holdAtLeast: '50s' });
     const { granted } = await b.queue('key', 0);
     assert.equal(await a.revoke('key'), 1);
@@ -134,7 +120,7 @@ const REVOKE_CASES = ifOffered('revoke', {
   },
 
   async 'revoke ends the call of a holder, and its holdAtLeast with it'(stage, a, b) {
-    if (!(await stage.offers(a, { holdAtLeast: '50s' }))) return;
+    if (!(await stage.offers(a, 'holdAtLeast'))) return;
     let revoked: Promise<number> | undefined;
     const call = a.withLock('key', () => (revoked = b.revoke('key')), { holdAtLeast: '50s' });
     await assert.rejects(call, { code: 'LOCK_LOST' });

@@ -1,9 +1,7 @@
 import assert from 'node:assert/strict';
 import { setTimeout as sleep } from 'node:timers/promises';
-import { assertEndsIn, eventually, ifOffered, LONGEST, type App } from './contract-stage.js';
+import { assertEndsIn, eventually, ifOffered, LONG, LONGEST, type App } from './contract-stage.js';
 import type { Results, Ticket } from '../core/strategy.js';
-
-const LONG = 600_000;
 
 const resultsOf = (app: App): Results => app.backend.results!;
 
