@@ -11,10 +11,11 @@ const SURVEY_PAUSE = 250;
  * quarantine by itself, so a survey that comes late costs only time.
  */
 export class Membership {
-  /** Set once two nodes have turned out to be one server. */
+  /** The error message, once two nodes have turned out to be one server. */
   duplicate: string | undefined;
   /** Whether any node was ever seen in use. From then on no set is new, even if all its nodes come back empty. */
   #inUse = false;
+  /** The ids of the generations that the set began with. */
   #founders = '';
   #timer: NodeJS.Timeout | undefined;
   #closed = false;
@@ -73,6 +74,7 @@ export class Membership {
     node.greeting = greeting;
   }
 
+  /** Founds a new set if all nodes are empty. In a set that is in use, it tells each node its origin and the highest token. */
   #weigh(greetings: ReadonlyMap<Node, Greeting>): void {
     for (const { origin, founders } of greetings.values()) {
       this.#inUse ||= origin !== 'unknown';

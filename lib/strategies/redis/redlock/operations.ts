@@ -98,7 +98,7 @@ function copyOf([, value, endsAt = 0]: InspectReply): Copy[] {
   return [{ token: Number(token), id, process, endsAt }];
 }
 
-/** Copies of one grant have the same attempt, but for those that its release has reached. These keep the token. */
+/** Groups the copies by their attempt. A copy that a release has left taken has lost its attempt, and goes by its token. */
 function byGrant(copies: Copy[]): Copy[][] {
   const grants: Copy[][] = [];
   for (const copy of copies) {

@@ -6,13 +6,14 @@ import type { Question } from './node.js';
 import { graceAfter, pauseAfter, type Judge, type Quorum } from './quorum.js';
 
 const MAX_ROUNDS = 40;
+/** How many changes a state remembers. */
 const HISTORY = 32;
 /** How long the other nodes get when the first majority includes one that may have forgotten the record. */
 const OTHER_NODES_TIMEOUT = 500;
 
 /** A record, and the changes that led to it. */
 interface State {
-  /** The ids of the latest changes, newest first. A writer takes out its own earlier one, so this never gets shorter. */
+  /** The ids of the latest changes, newest first. A writer may replace its own earlier id, but never shortens the list. */
   readonly changes: readonly string[];
   readonly record?: string;
 }
@@ -29,14 +30,17 @@ interface Reading {
   readonly now: number;
 }
 
-/** An id drops off the end of a full list only, and only after every id that is older. */
+/**
+ * Whether the `doubtful` change may be part of `state` although its id is missing. An id drops off only the end of a full
+ * list, after all older ids. So if one of those is still there, the change was never made.
+ */
 function mayHaveForgotten(state: State, doubtful: State): boolean {
   return state.changes.length === HISTORY && !state.changes.some((id) => doubtful.changes.includes(id));
 }
 
 /**
- * The records of worker slots, or of scheduled jobs, as registers over a majority. This is CASPaxos: a ballot is promised by a majority, which tells the latest
- * state, and the changed state is then accepted by a majority that has promised nothing higher.
+ * The records of worker slots, or of scheduled jobs, as registers over a majority. This is CASPaxos: a majority promises
+ * a ballot and tells the latest state, and then a majority that has promised nothing higher accepts the changed state.
  */
 export class Records {
   #ballot = 0;
@@ -55,7 +59,7 @@ export class Records {
     let doubtful: State | undefined;
     for (let round = 0; round < MAX_ROUNDS; round++) {
       if (round > 0) await sleep(pauseAfter(round));
-      // Following the clock spares most first rounds a refusal.
+      // A ballot that follows the clock is usually higher than the last writer's, so the first round succeeds.
       const ballot = (this.#ballot = Math.max(this.#ballot + 1, Date.now() * 1000) + randomInt(1000));
       const reading = await this.#prepare(field, ballot);
       if (!reading) continue;

@@ -14,7 +14,7 @@ function steps.acquire(lock, id, ttl, proposed, rank)
   elseif select(2, exclusiveHolder(value)) ~= id .. ':' .. caller then
     return { 0, string.sub(value, 1, 200) }
   end
-  -- When nodes have forgotten their tokens, their clocks stand in. So a token lags by a small part of maxTtl at most.
+  -- If the nodes forget their tokens, their clocks stand in. So a token may lag the clock by only a small part of maxTtl.
   if tonumber(proposed) <= math.max(lastToken(), micros() - math.min(maxTtl * 200, 1000000)) then
     return { 1, math.max(lastToken() + 1, micros()), micros() }
   end
@@ -76,7 +76,7 @@ function steps.revoke(lock, token, id, process)
   if owner == '0:' .. process then
     if stored ~= tonumber(token) then return 1 end
     call('DEL', lock)
-    -- As no waiter of the caller's own knows of this, it is told like any other.
+    -- offer leaves the caller out, but here its own waiters don't know that the key is free.
     if not offer(lock, 0) then publish(caller, '0 ' .. lock) end
   elseif owner == id .. ':' .. process or owner == revoked then
     writeEvenIfFull(lock)
