@@ -2,44 +2,44 @@ import { Logger } from '@nestjs/common';
 import { Alarms } from '../core/server/alarms.js';
 import type { CheckedOptions, LockSettings } from '../core/lock/lock.options.js';
 import { Locker } from '../core/lock/locker.js';
-import { ConnectedStrategy } from '../core/server/connected-strategy.js';
 import type { Wait } from '../core/lock/wait.js';
 import { inTurns } from '../core/turns.js';
 import { memory } from '../strategies/memory/memory.strategy.js';
-import { TestBackend } from './test-backend.js';
+import { TestBackend, TestStrategy } from './test-backend.js';
 
 /** The real locker, on a `TestBackend` for each strategy that a lock names. */
 export class TestLocker extends Locker {
-  readonly #strategies: Map<string, ConnectedStrategy>;
-  readonly #backends: TestBackend[] = [];
+  declare readonly strategies: Map<string, TestStrategy>;
   readonly #busy = new Set<string>();
   #available = true;
 
   constructor(defaults: CheckedOptions) {
-    const strategies = new Map<string, ConnectedStrategy>();
-    super(strategies, defaults, new Alarms(), inTurns);
-    this.#strategies = strategies;
+    super(new Map(), defaults, new Alarms(), inTurns);
     this.#addStrategy('default');
   }
 
   setBusy(key: string, busy: boolean): void {
     if (busy) this.#busy.add(key);
     else this.#busy.delete(key);
-    for (const backend of this.#backends) backend.setBusy(key, busy);
+    for (const { backend } of this.strategies.values()) backend.setBusy(key, busy);
   }
 
   setAvailable(available: boolean): void {
+    if (available === this.#available) return;
     this.#available = available;
-    for (const backend of this.#backends) backend.setAvailable(available);
+    for (const { backend } of this.strategies.values()) {
+      if (available) backend.endOutage();
+      else backend.beginOutage();
+    }
   }
 
-  /** Takes `key`, or every key, from its holders, and returns how many there were. */
-  revoke(key?: string): number {
-    return this.#backends.reduce((holders, backend) => holders + backend.revoke(key), 0);
+  /** Takes `key` from its holders, and returns how many there were. */
+  revoke(key: string): number {
+    return [...this.strategies.values()].reduce((holders, { backend }) => holders + backend.revoke(key), 0);
   }
 
   override settings(options: CheckedOptions): LockSettings {
-    if (options.strategy !== undefined && !this.#strategies.has(options.strategy)) this.#addStrategy(options.strategy);
+    if (options.strategy !== undefined && !this.strategies.has(options.strategy)) this.#addStrategy(options.strategy);
     return super.settings(options);
   }
 
@@ -52,8 +52,7 @@ export class TestLocker extends Locker {
   #addStrategy(name: string): void {
     const backend = new TestBackend();
     for (const key of this.#busy) backend.setBusy(key, true);
-    backend.setAvailable(this.#available);
-    this.#backends.push(backend);
-    this.#strategies.set(name, new ConnectedStrategy(name, memory(), backend, this.alarms, new Logger('Distributed')));
+    if (!this.#available) backend.beginOutage();
+    this.strategies.set(name, new TestStrategy(name, memory(), backend, this.alarms, new Logger('Distributed')));
   }
 }

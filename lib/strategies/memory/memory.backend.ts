@@ -46,7 +46,8 @@ export class MemoryStore {
 }
 
 export class MemoryBackend implements Backend {
-  readonly #tickets = new Set<MemoryTicket>();
+  /** Those that its application has yet to release. */
+  protected readonly tickets = new Set<MemoryTicket>();
 
   constructor(private readonly store = new MemoryStore()) {}
 
@@ -113,7 +114,7 @@ export class MemoryBackend implements Backend {
 
   request(request: LockRequest, observer: TicketObserver): Ticket {
     this.#queueOf(request.key);
-    return new MemoryTicket(request, observer, this.store.queues, this.#tickets);
+    return new MemoryTicket(request, observer, this.store.queues, this.tickets);
   }
 
   async inspect(key: string): Promise<LockState> {
@@ -127,7 +128,7 @@ export class MemoryBackend implements Backend {
   }
 
   async close(): Promise<void> {
-    for (const ticket of this.#tickets) ticket.abandon();
+    for (const ticket of this.tickets) ticket.abandon();
   }
 
   /** A timer may be late, so this first frees a key whose time is up. */

@@ -8,7 +8,7 @@ export interface Queue {
   readonly waiters: LinkedQueue<MemoryTicket>;
   /** The kind that all its holders are of. */
   kind: LockRequest['kind'];
-  /** For each holder that no application will release. They keep the process alive only for a waiter. */
+  /** A timer for each holder that no application will release. It keeps the process alive only while somebody waits. */
   readonly timers: Map<MemoryTicket, NodeJS.Timeout>;
 }
 
@@ -18,7 +18,7 @@ let lastToken = 0;
 export const wakeAfter = (ms: number, wake: () => void): NodeJS.Timeout =>
   setTimeout(wake, Math.min(Math.ceil(ms), 2 ** 31 - 1));
 
-/** A grant needs no timer while its application lives, since that releases whatever it loses. */
+/** One request for one key. Its grant needs no expiry while its application lives, since the core releases a lock that it loses. */
 export class MemoryTicket implements Ticket {
   token = 0;
   /** Whether the key's result was forgotten during this grant, which must then store none. */
@@ -37,7 +37,7 @@ export class MemoryTicket implements Ticket {
 
   constructor(
     private readonly request: LockRequest,
-    private readonly observer: TicketObserver,
+    readonly observer: TicketObserver,
     private readonly queues: Map<string, Queue>,
     /** The tickets that its application has yet to release. */
     private readonly open: Set<MemoryTicket>,
