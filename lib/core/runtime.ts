@@ -12,7 +12,8 @@ import { inTurns } from './turns.js';
 
 /** All that one application has running: its connections, its locks and its ids. */
 export class Runtime {
-  #connect = async (): Promise<void> => {};
+  /** Connects the strategies and starts the ids: at the start, and at each `reopen`. */
+  connect = async (): Promise<void> => {};
   #stopConnecting: (() => Promise<void>)[] = [];
   /** How much of `shutdownTimeout` has gone into waiting for holders. */
   #waited = 0;
@@ -41,7 +42,7 @@ export class Runtime {
     locker.settings({}); // Refuses defaults that the strategy can't serve.
     const ids = new ReservedIds(settings.snowflake, settings.connectTimeout, logger);
     const runtime = new Runtime(locker, ids, settings.shutdownTimeout, settings);
-    runtime.#connect = () => runtime.#connectAll(settings, ids, logger);
+    runtime.connect = () => runtime.#connectAll(settings, ids, logger);
     strategies.get('default')!.onDataLoss.add(() => ids.renew());
     await runtime.#open();
     return runtime;
@@ -73,7 +74,7 @@ export class Runtime {
 
   async #open(): Promise<void> {
     try {
-      await this.#connect();
+      await this.connect();
     } catch (error) {
       await this.close();
       throw error;

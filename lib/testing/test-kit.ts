@@ -46,6 +46,10 @@ export class DistributedTestKit {
     const ids = (flag('realIds', realIds) ? idsFromClock : predictableIds)(snowflakeSettings(snowflake));
     this.#locker = new TestLocker(checkLockOptions("the testing kit's lock options", lock, DEFAULT_OPTIONS));
     this.runtime = new Runtime(this.#locker, ids, duration('shutdownTimeout', shutdownTimeout, 0));
+    this.runtime.connect = async () => {
+      for (const strategy of this.#locker.strategies.values()) strategy.connected(strategy.backend);
+      ids.resume();
+    };
     this.locks = new LockService(this.#locker);
     this.ids = ids.service;
   }

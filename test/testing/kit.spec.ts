@@ -142,6 +142,54 @@ describe.each(Object.keys(SETUPS).flatMap((name) => ['real', 'fake'].map((timers
       expect(await orders.report()).toBe('sent');
     });
 
+    test('waiters from before and during an outage get nothing until it ends, and then keep their order', async () => {
+      const { kit } = await start();
+      const ran: string[] = [];
+      const call = (label: string) => kit.locks.withLock('key', () => ran.push(label), { wait: Infinity });
+      const holder = await kit.locks.acquire('key');
+      const calls = [call('first'), call('second')];
+      const restore = kit.makeUnavailable();
+      calls.push(call('during'));
+      await holder.release();
+      await expect(kit.locks.inspect('key')).rejects.toThrow('The test made the backend unavailable.');
+      expect(() => kit.loseLock('key')).toThrow("Nobody holds 'key'");
+      expect(ran).toEqual([]);
+      restore();
+      await Promise.all([...calls, call('after')]);
+      expect(ran).toEqual(['first', 'second', 'during', 'after']);
+    });
+
+    test('a call that waits for its turn is not served during an outage', async () => {
+      const { kit } = await start();
+      const ran: number[] = [];
+      const [entered, mayEnd] = [gate(), gate()];
+      const options = { callsPerTurn: 2, wait: Infinity };
+      const first = kit.locks.withLock('key', () => (entered.open(), mayEnd.opened), { ...options, ttl: '40s' });
+      // Its ttl differs, so it needs a grant of its own.
+      const second = kit.locks.withLock('key', () => ran.push(2), options);
+      await entered.opened;
+      const restore = kit.makeUnavailable();
+      mayEnd.open();
+      await first;
+      await expect(kit.locks.inspect('key')).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
+      expect(ran).toEqual([]);
+      restore();
+      await second;
+      expect(ran).toEqual([2]);
+    });
+
+    test('a stored result is not given during an outage, and a call that waits gets it afterwards', async () => {
+      const { kit } = await start();
+      const once = (result: string, wait?: number) => kit.locks.once('key', () => result, { keep: '1h', wait });
+      await once('first');
+      const restore = kit.makeUnavailable();
+      const patient = once('second', Infinity);
+      await expect(once('third')).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
+      await expect(kit.locks.forget('key')).rejects.toMatchObject({ code: 'BACKEND_UNAVAILABLE' });
+      restore();
+      expect(await patient).toBe('first');
+    });
+
     test('closing ends a lock that the test left held', async () => {
       const { kit } = await start();
       const lock = await kit.locks.acquire('key');
@@ -224,6 +272,16 @@ describe("beside an application's own DistributedModule", () => {
     expect((await module.get(DistributedHealthIndicator).isHealthy()).distributed.status).toBe('down');
     expect(connect).not.toHaveBeenCalled();
   });
+});
+
+test('its locks and ids work after a boot that failed once', async () => {
+  const onModuleInit = jest.fn<() => Promise<void>>().mockRejectedValueOnce(new Error('Not yet.'));
+  const module = await compile([DistributedTestingModule], [{ provide: 'flaky', useValue: { onModuleInit } }]);
+  const app = module.createNestApplication();
+  await expect(app.init()).rejects.toThrow('Not yet.');
+  await app.init();
+  expect(app.get(SnowflakeService).nextId()).toBe('794112609484800000');
+  expect(await app.get(LockService).withLock('key', () => 'ran', { wait: 0 })).toBe('ran');
 });
 
 test('useMocker does not take the place of a real DistributedModule', async () => {
