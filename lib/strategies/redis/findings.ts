@@ -10,15 +10,15 @@ type Facts = Record<string, string | undefined>;
 
 /** Judges each server by what matters to both strategies, and by `more`. */
 export async function checkServers(
-  servers: Iterable<ServerConnection>,
+  servers: readonly ServerConnection[],
   more: (name: string, facts: Facts) => Finding[] = () => [],
 ): Promise<Finding[]> {
-  const findings = [...servers].map(async ({ commands, whyPolling }) => {
+  const findings = servers.map(async ({ commands, listener }) => {
     const { client, problem } = commands;
     if (problem) return findingsOf('nodes')('warning', problem.message, 'Bring it back before another one fails.');
     const { remoteAddress, remotePort } = client.stream ?? {};
     const name = remoteAddress === undefined ? 'Redis' : `Redis at ${remoteAddress}:${remotePort}`;
-    const polling = whyPolling ? [whyPolling] : [];
+    const polling = listener.whyPolling ? [listener.whyPolling] : [];
     try {
       const facts = factsIn(await client.info());
       // Hosted servers have no CONFIG.
@@ -34,8 +34,8 @@ export async function checkServers(
 }
 
 /** Rejects if a full server would drop locks. A hosted server may refuse to say, which is no reason to stop. */
-export async function refuseEviction(where: string, servers: Iterable<ServerConnection>): Promise<void> {
-  const answers = await Promise.all([...servers].map(({ commands }) => commands.client.info('memory').catch(() => '')));
+export async function refuseEviction(where: string, servers: readonly ServerConnection[]): Promise<void> {
+  const answers = await Promise.all(servers.map(({ commands }) => commands.client.info('memory').catch(() => '')));
   const finding = answers.map((info) => eviction('Redis', factsIn(info))).find(({ status }) => status === 'problem');
   if (!finding) return;
   throw new InvalidOptionsError(

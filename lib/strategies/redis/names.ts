@@ -9,8 +9,15 @@ const MAY_NEED_ESCAPES = /[%{}\ud800-\udfff]/;
 
 const HELPERS = ['queue', 'seen', 'shares', 'tokens'];
 
-/** The names of all that an application stores in Redis. They are a released format. */
+/** The names of one application in Redis, and of all that it stores there. They are a released format. */
 export class Names {
+  /** A new name for this application in this process. It ends each of its owners, and its channel. */
+  readonly process = `${randomBytes(9).toString('base64url')}/${process.pid}/${hostname()}`;
+  /**
+   * What ends the channels that a process shares with others. The first is its namespace's. With a `prefix`, the second is
+   * shared with all who use the same locks, in any namespace. They name the database, since channels know no databases.
+   */
+  readonly audiences: readonly string[];
   /** What a helper key has before and after its lock's name. Either way it shares that lock's hash slot. */
   readonly around: readonly [string, string];
   readonly counter: string;
@@ -19,11 +26,13 @@ export class Names {
   readonly ticks: string;
   /** Whether a hash tag in `keyPrefix` puts all counters into one hash slot. */
   readonly oneHashSlot: boolean;
+  /** A lock that no key can name, for trying things out. */
+  readonly scratch: string;
   readonly #base: string;
   readonly #locks: string;
 
   /** `prefix` moves only the locks: worker slots follow the namespace, or changing it would repeat ids. */
-  constructor(keyPrefix: string, namespace: string | undefined, prefix: string | undefined) {
+  constructor(keyPrefix: string, namespace: string | undefined, prefix: string | undefined, database = 0) {
     this.#base = keyPrefix + (namespace === undefined ? '' : `${namespace}:`);
     this.#locks = prefix === undefined ? `${this.#base}lock:` : keyPrefix + prefix;
     const tagged = HASH_TAG.test(this.#locks);
@@ -34,16 +43,13 @@ export class Names {
     this.counter = this.counterTagged('fence');
     this.workers = `${this.#base}{snowflake}:workers`;
     this.ticks = `${this.#locks}%ticks`;
+    this.scratch = `${this.#locks}%`;
+    this.audiences = [...new Set([`${this.#base}lock:`, this.#locks])].map((locks) => `all:${database}:${locks}`);
   }
 
   /** Lone surrogates are encoded too, since UTF-8 would turn them all into one character. */
   lock(key: string): string {
     return this.#locks + (MAY_NEED_ESCAPES.test(key) ? key.replace(/[%{}\p{Surrogate}]/gu, escape) : key);
-  }
-
-  /** A lock that no key can name, for trying things out. */
-  get scratch(): string {
-    return `${this.#locks}%`;
   }
 
   /** The key whose lock, or whose queue or Redlock waiters, are stored under `name`. Any other name has none. */
@@ -69,14 +75,6 @@ export class Names {
     return this.around[0] + lock + this.around[1] + name;
   }
 
-  /**
-   * What ends the channels that a process shares with others. The first is its namespace's. With a `prefix`, the second is
-   * shared with all who use the same locks, in any namespace. Channels know no databases.
-   */
-  audiencesIn(database: number): string[] {
-    return [...new Set([`${this.#base}lock:`, this.#locks])].map((locks) => `all:${database}:${locks}`);
-  }
-
   counterTagged(tag: string): string {
     return `${this.#base}{${tag}}:token`;
   }
@@ -90,11 +88,6 @@ export function siblingOf(counter: string, name: 'epoch' | 'used'): string {
 export function prefixOf(where: string, prefix: unknown): string | undefined {
   if (prefix === undefined || typeof prefix === 'string') return prefix;
   throw invalid(`prefix in ${where}`, prefix, 'a string');
-}
-
-/** A new name for one application in this process. It ends each of its owners, and its channel. */
-export function processName(): string {
-  return `${randomBytes(9).toString('base64url')}/${process.pid}/${hostname()}`;
 }
 
 function escape(character: string): string {

@@ -1,8 +1,8 @@
-import { setTimeout as sleep } from 'node:timers/promises';
 import { inspect as quote } from 'node:util';
 import { BackendUnavailableError, NotRevokedError } from '../../core/errors.js';
 import { backOff } from '../../core/server/back-off.js';
 import type { ListedLock, LockHolder, LockState } from '../../core/strategy.js';
+import { sleep } from '../shared/real-time.js';
 import { failureOf, isRefusal } from './connection/failures.js';
 import type { ServerConnection } from './connection/server-connection.js';
 import type { Names } from './names.js';

@@ -1,4 +1,4 @@
-import type { BackendUnavailableError } from '../../core/errors.js';
+import { ignore } from '../../core/caught.js';
 import type { LockRequest, Ticket, TicketObserver } from '../../core/strategy.js';
 
 /** What a ticket does alike on one Redis and on a majority of them: its renewals, and `holdAtLeast`. */
@@ -8,8 +8,6 @@ export abstract class TicketBase implements Ticket {
   protected keepUntil = 0;
   /** Whether the server has confirmed that. Only then does a release leave the key taken. */
   protected kept = false;
-  /** When the server went out of reach, if that is why the last renewal failed. */
-  protected outageSince: number | undefined;
   #releaseUntil: number | undefined;
 
   constructor(
@@ -19,23 +17,21 @@ export abstract class TicketBase implements Ticket {
   ) {}
 
   renew(): void {
-    this.extend().catch((error: BackendUnavailableError) => this.renewalFailed(error));
+    this.extend(ignore, (error, since) => {
+      if (this.state === 'granted') this.observer.failed(error, since);
+    });
   }
 
   async keep(ms: number): Promise<void> {
     this.keepUntil = Math.max(this.keepUntil, performance.now() + ms);
-    await this.extend();
+    await new Promise<void>((resolve, reject) => this.extend(resolve, reject));
     this.kept ||= this.state === 'granted';
   }
 
   abstract release(): Promise<'gone' | void>;
 
-  /** Has a granted key last for its ttl or `keepFor`, and reports `held` or `lost`. It also settles if released meanwhile. */
-  protected abstract extend(): Promise<void>;
-
-  protected renewalFailed(error: BackendUnavailableError): void {
-    if (this.state === 'granted') this.observer.failed(error, this.outageSince);
-  }
+  /** Has a granted key last for its ttl or `keepFor`, and reports `held` or `lost`. It is also `done` if released meanwhile. */
+  protected abstract extend(done: () => void, failed: TicketObserver['failed']): void;
 
   /** The server may refuse a release for good. In time the grant expires, and a place is given back at its turn. */
   protected isReleaseWorthRepeating(): boolean {

@@ -34,7 +34,7 @@ test.each([
 
 test('what a hosted server leaves out of INFO is unknown', async () => {
   const client = { info: async () => 'role:master\r\nused_memory:1000\r\n', config: async () => [] };
-  const findings = await checkServers([{ commands: { client } } as any], (name, facts) => [
+  const findings = await checkServers([{ commands: { client }, listener: {} } as any], (name, facts) => [
     replicas(name, facts, false),
   ]);
   expect(findings.map(({ check, status }) => `${check} ${status}`)).toEqual([

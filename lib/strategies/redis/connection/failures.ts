@@ -107,6 +107,11 @@ export function isRefusal(error: unknown): boolean {
   return (error as Error | undefined)?.name === 'ReplyError';
 }
 
+/** Whether the server has answered that it doesn't have the script with that digest. */
+export function isMissingScript(error: unknown): boolean {
+  return isRefusal(error) && (error as Error).message.startsWith('NOSCRIPT');
+}
+
 /** Repeats `attempt` until it resolves. The connections replace themselves, so an attempt is cheap and the pauses are short. */
 export function untilConnected(
   signal: AbortSignal,
@@ -127,5 +132,3 @@ export function untilConnected(
     },
   });
 }
-
-export function ignore(): void {}

@@ -3,6 +3,8 @@ import type { Finding } from '../../../core/strategy.js';
 import { findingsOf } from '../../shared/findings.js';
 import { clearTimeout, now, setTimeout } from '../../shared/real-time.js';
 import { DELIVERY_TIMEOUT, WakeUpProbe } from '../../shared/wake-up-probe.js';
+import type { Names } from '../names.js';
+import { CHANNEL } from '../prelude.lua.js';
 import { addressOf } from './client-settings.js';
 import { failureOf, isRefusal } from './failures.js';
 import { ReconnectingClient } from './reconnecting-client.js';
@@ -16,14 +18,14 @@ const PROBE_SPACING = 500;
 const PROBE_SCRIPT = "return redis.call('PUBLISH', ARGV[1], ARGV[2])";
 
 export interface ListenerOptions {
-  readonly channel: string;
-  /** Further channels, which other processes listen on too. */
-  readonly commonChannels: readonly string[];
-  /** What the probe's script declares. */
-  readonly keys: readonly string[];
+  readonly names: Names;
+  /** What ends further channels, which other processes listen on too. */
+  readonly audiences?: readonly string[];
+  readonly isClusterNode?: boolean;
   onMessage(message: string): void;
   /** `working` has changed. */
   onChange(): void;
+  /** Hears why wake-ups don't arrive, each time that is found. */
   onNoWakeUps(finding: Finding): void;
 }
 
@@ -47,7 +49,7 @@ export class Listener {
     private readonly commands: ReconnectingClient,
     private readonly options: ListenerOptions,
   ) {
-    const channels = [options.channel, ...options.commonChannels];
+    const channels = [options.names.process, ...(options.audiences ?? [])].map((name) => CHANNEL + name);
     this.#connection = new ReconnectingClient(template, {
       longestPause: HEARTBEAT,
       prepare: (client) => client.on('message', this.#heard).subscribe(...channels),
@@ -92,9 +94,11 @@ export class Listener {
     if (problem && refused) return this.#failed(failureOf(problem).message);
     // Without a connection it can't arrive. An answer then shows that the server is there, and only listening fails.
     this.#probedAt = now();
-    const { keys, channel } = this.options;
+    const { names, isClusterNode } = this.options;
+    // A proxy needs a key to route the script, whereas a Cluster's node would refuse one that it doesn't serve.
+    const keys = isClusterNode ? [] : [names.scratch];
     const publish = (message: string): Promise<unknown> =>
-      this.commands.client.eval(PROBE_SCRIPT, keys.length, ...keys, channel, message);
+      this.commands.client.eval(PROBE_SCRIPT, keys.length, ...keys, CHANNEL + names.process, message);
     this.#probe
       .start(publish, (arrived, listeners) => (arrived ? this.#delivered(Number(listeners)) : this.#missed()))
       .catch((error: Error) => {

@@ -1,19 +1,11 @@
 import dns from 'node:dns';
 import type { Redis } from 'ioredis';
+import { ignore } from '../../../core/caught.js';
 import { backOff } from '../../../core/server/back-off.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { afterSilence, clearInterval, clearTimeout, setInterval, setTimeout } from '../../shared/real-time.js';
 import { addressOf, hideFromTracing, hostNameOf, isOnLoopback, passwordOf, settingsFor } from './client-settings.js';
-import {
-  BAD_PASSWORD_FUNCTION,
-  Failure,
-  HUNG_UP,
-  ignore,
-  isRefusal,
-  NO_ANSWER,
-  NO_TLS,
-  unavailable,
-} from './failures.js';
+import { BAD_PASSWORD_FUNCTION, Failure, HUNG_UP, isRefusal, NO_ANSWER, NO_TLS, unavailable } from './failures.js';
 
 /** We check for silence this often, and count only the checks, so that a pause of ours isn't held against the server. */
 const CHECK_INTERVAL = 500;
@@ -36,8 +28,8 @@ export interface ClientOptions {
   onUp(): void;
   /** It was up. What it hadn't answered may or may not have been applied. */
   onDrop(): void;
-  /** An attempt to connect has failed, or is taking too long. */
-  onOutage(): void;
+  /** An attempt to connect has failed, or is taking too long. The first time since it was up, the outage `hasJustBegun`. */
+  onOutage(hasJustBegun: boolean): void;
 }
 
 /** One connection of our own to the server of `template`. It is replaced whenever it fails, until it is closed. */
@@ -185,10 +177,11 @@ export class ReconnectingClient {
   }
 
   #outage(cause: unknown): void {
+    const hasJustBegun = !this.problem;
     this.#endRoutine();
     this.problem = this.unavailable(cause);
     this.refused = isRefusal(cause);
-    this.options.onOutage();
+    this.options.onOutage(hasJustBegun);
   }
 
   #silence(): Failure {

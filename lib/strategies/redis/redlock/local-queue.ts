@@ -122,7 +122,7 @@ export class LocalQueue {
   #send(announcement: Announcement, isRecheck: boolean, settle: () => void): void {
     const step = (): WaitStep => (announcement.step ??= this.#waitStep());
     const hasWaiters = (): boolean => step()[2] > 0;
-    const encode = ({ server }: Node): (string | number)[] => (server.wakeUps ? step() : [...step(), 'polls']);
+    const encode = ({ server }: Node): (string | number)[] => (server.listener.working ? step() : [...step(), 'polls']);
     let told = false;
     this.quorum.poll<WaitReply>(
       { key: this.lock, withWaiters: true, encode },

@@ -2,9 +2,9 @@ import type { Redis } from 'ioredis';
 import { ignore } from '../../../core/caught.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { failureOfRehearsal, isRefusal, type Rehearsal } from '../connection/failures.js';
-import type { Script, Step } from '../connection/script.js';
+import type { Script } from '../connection/script.js';
 import { ServerConnection, type ServerOptions } from '../connection/server-connection.js';
-import type { Names } from '../names.js';
+import type { Step } from '../connection/step-queue.js';
 
 /** A step to put to the nodes. */
 export interface Question extends Pick<Step, 'key' | 'priority' | 'light'> {
@@ -26,8 +26,7 @@ export interface Greeting {
   readonly micros: number;
 }
 
-export interface NodeOptions extends Omit<ServerOptions, 'minReplicas' | 'onChange' | 'prepare'> {
-  readonly names: Names;
+export interface NodeOptions extends Omit<ServerOptions, 'onChange' | 'prepare'> {
   /** Throws if the node that gave this greeting must not be asked. */
   admit(node: Node, greeting: Greeting): void;
   /** It has a new connection, has gone out of reach, or its wake-ups have begun or ceased to arrive. */
@@ -60,8 +59,6 @@ export class Node {
   ) {
     this.server = new ServerConnection(template, {
       ...options,
-      minReplicas: 0,
-      probeKey: options.names.scratch,
       prepare: (client, script) => this.#prepare(client, script),
       onChange: () => this.#changed(),
     });
@@ -73,16 +70,14 @@ export class Node {
   }
 
   send<R>(question: Question, answered: Answered<R> = ignore, failed: (error: Error) => void = ignore): void {
-    const { key, priority, light = false } = question;
-    const { names } = this.options;
+    const { key, priority, light } = question;
     this.server.send({
       key,
-      counter: names.counter,
-      helpers: question.withWaiters ? [names.helper(key, 'waiters')] : undefined,
+      helper: question.withWaiters ? 'waiters' : undefined,
       priority,
       light,
       encode: () => question.encode(this) ?? void failed(WITHDRAWN),
-      answered: answered as Step['answered'],
+      answered,
       failed,
     });
   }

@@ -34,11 +34,11 @@ export class Quorum {
 
   /** Whether there is a majority of which no node would deliver a message to this process. */
   get polling(): boolean {
-    return this.nodes.filter(({ server }) => server.wakeUps).length <= this.spare;
+    return this.nodes.filter(({ server }) => server.listener.working).length <= this.spare;
   }
 
   checkListeners(): void {
-    for (const { server } of this.nodes) server.checkListener();
+    for (const { server } of this.nodes) server.listener.suspect();
   }
 
   outage(errors: readonly Error[]): BackendUnavailableError {

@@ -10,8 +10,7 @@ import type {
   TickRecords,
 } from '../../../core/strategy.js';
 import { warnOnce } from '../findings.js';
-import { Names, processName } from '../names.js';
-import { CHANNEL } from '../prelude.lua.js';
+import { Names } from '../names.js';
 import { pollForRevocations } from '../rechecks.js';
 import { Attempt } from './attempt.js';
 import { LocalQueue } from './local-queue.js';
@@ -50,14 +49,12 @@ export class RedlockBackend implements Backend, TicketHost {
 
   constructor(templates: readonly Redis[], { keyPrefix, namespace, prefix, maxTtl, logger }: RedlockSettings) {
     const names = (this.#names = new Names(keyPrefix, namespace, prefix));
-    const name = processName();
     // The marker is outside the namespace, so that a new application doesn't take nodes that are in use for a new set.
     const marker = `${keyPrefix}{redlock}:node`;
     const options: NodeOptions = {
       script: REDLOCK_SCRIPT,
-      args: [name, ...names.around, `${maxTtl}`],
+      args: [`${maxTtl}`],
       lastKeys: [marker],
-      channel: CHANNEL + name,
       names,
       admit: (node, greeting) => this.membership.admit(node, greeting),
       onNoWakeUps: warnOnce(logger),

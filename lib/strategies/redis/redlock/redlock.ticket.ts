@@ -112,21 +112,23 @@ export class RedlockTicket extends TicketBase {
     clearTimeout(this.#timer);
   }
 
-  protected async extend(): Promise<void> {
+  protected extend(done: () => void, failed: TicketObserver['failed']): void {
+    this.#renew().then(done, (error: BackendUnavailableError) => {
+      // A release makes the renewals that it withdraws fail, which is no outage.
+      if (this.state === 'granted') failed(error, this.host.quorum.outageSince);
+      else done();
+    });
+  }
+
+  async #renew(): Promise<void> {
     if (this.state !== 'granted') return;
     const attempt = this.#attempt!;
     const { ttl } = this.request;
-    try {
-      const outcome = await attempt.extend(Math.max(ttl, this.keepFor));
-      if (this.state !== 'granted') return;
-      if (outcome === 'held') this.observer.held(attempt.token, attempt.since, ttl);
-      else if (outcome === 'revoked') this.revoked();
-      else this.observer.lost();
-    } catch (error) {
-      this.outageSince = this.host.quorum.outageSince;
-      // A release makes the renewals that it withdraws fail, which is no outage.
-      if (this.state === 'granted') throw error;
-    }
+    const outcome = await attempt.extend(Math.max(ttl, this.keepFor));
+    if (this.state !== 'granted') return;
+    if (outcome === 'held') this.observer.held(attempt.token, attempt.since, ttl);
+    else if (outcome === 'revoked') this.revoked();
+    else this.observer.lost();
   }
 
   #leave(): Promise<void> | undefined {

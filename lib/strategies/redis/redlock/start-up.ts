@@ -1,7 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises';
+import { ignore } from '../../../core/caught.js';
 import { InvalidOptionsError } from '../../../core/errors.js';
 import type { StrategyContext } from '../../../core/strategy.js';
-import { failureOf, ignore, untilConnected, type Remedy } from '../connection/failures.js';
+import { failureOf, untilConnected, type Remedy } from '../connection/failures.js';
 import { refuseEviction } from '../findings.js';
 import type { Node } from './node.js';
 import type { RedlockBackend } from './redlock.backend.js';

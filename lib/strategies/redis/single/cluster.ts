@@ -4,10 +4,9 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import { clearInterval, now, setInterval, setTimeout } from '../../shared/real-time.js';
 import { copyCluster, seedsOf } from '../connection/cluster-client.js';
 import { Failure, unavailable, UNSERVED_HASH_SLOT } from '../connection/failures.js';
-import type { Step } from '../connection/script.js';
 import { ServerConnection } from '../connection/server-connection.js';
-import { siblingOf, type Names } from '../names.js';
-import { hashSlotTagOf, type Topology, type TopologyOptions } from './topology.js';
+import type { Step } from '../connection/step-queue.js';
+import { Topology, type TopologyOptions } from './topology.js';
 
 /** A redirected step is tried again this often, this many milliseconds apart, before it counts as failed. */
 const REDIRECTS = 30;
@@ -19,64 +18,52 @@ const REFRESH_INTERVAL = 5000;
  * A Redis Cluster. ioredis only keeps the map of hash slots: its own routing resends and reorders commands, and can't put a
  * WAIT behind a write. Replicas are connected too, so that a promoted one already counts this process as listening.
  */
-export class ClusterTopology implements Topology {
-  readonly sharded = true;
+export class ClusterTopology extends Topology {
+  override sharded = true;
+  masters: readonly ServerConnection[] = [];
   readonly #map: Cluster;
   readonly #seeds: readonly ClusterNode[];
-  readonly #servers = new Map<string, ServerConnection>();
+  readonly #byAddress = new Map<string, ServerConnection>();
   readonly #redirects = new WeakMap<Step, number>();
   readonly #name: string;
   readonly #refresher: NodeJS.Timeout;
   /** Each hash slot's master, as of the last map. */
-  #masters: (string | undefined)[] = [];
+  #byHashSlot: (ServerConnection | undefined)[] = [];
   #mapError: unknown;
   #refreshedAt = -Infinity;
   #refreshDue = false;
   #closed = false;
 
-  constructor(
-    template: Cluster,
-    private readonly names: Names,
-    private readonly options: TopologyOptions,
-  ) {
+  constructor(template: Cluster, options: TopologyOptions) {
+    super(options);
     this.#map = copyCluster(template, (cause) => (this.#mapError = cause));
     this.#seeds = [...seedsOf(this.#map)];
     this.#name = `the Cluster of ${this.#seeds.map(seedName).join(', ')}`;
     this.#refresher = setInterval(() => this.#refresh(), REFRESH_INTERVAL).unref();
-    this.#map.on('refresh', () => this.#reconnect());
+    this.#map.on('refresh', () => this.#followMap());
   }
 
-  get servers(): Iterable<ServerConnection> {
-    return this.#servers.values();
-  }
-
-  get masters(): ServerConnection[] {
-    return [...new Set(this.#masters)].flatMap((address) => this.#servers.get(address ?? '') ?? []);
+  get servers(): ServerConnection[] {
+    return [...this.#byAddress.values()];
   }
 
   get problem(): BackendUnavailableError | undefined {
-    const masters = [...new Set(this.#masters)];
-    if (masters.length === 0) return unavailable(this.#name, this.#mapError);
-    return masters.map((address) => this.#servers.get(address!)?.problem).find((problem) => problem !== undefined);
+    if (this.#byHashSlot.length === 0) return unavailable(this.#name, this.#mapError);
+    return this.masters.find(({ problem }) => problem)?.problem;
   }
 
   /** A node records its epoch under the lowest tag that it serves. Tags are scattered, so a resharding seldom changes that. */
   epochCountersOf(server: ServerConnection): string[] {
     const { names } = this;
     if (names.oneHashSlot) return this.serverOf(names.counter) === server ? [names.counter] : [];
-    const [address] = [...this.#servers].find(([, each]) => each === server) ?? [];
-    if (address === undefined || !this.#masters.includes(address)) return [];
+    if (!this.masters.includes(server)) return [];
     let tag = 0;
-    while (this.#masters[slotOf(`${tag}`)] !== address) tag++;
+    while (this.serverOf(`${tag}`) !== server) tag++;
     return [names.counterTagged(`${tag}`)];
   }
 
-  epochKeysOf(counter: string): string[] {
-    return [siblingOf(counter, 'used')];
-  }
-
-  /** A reading that has just been made may be too old, so another follows. */
-  refresh(): void {
+  /** Reads the map now and again a little later, since the node that answers first may not know of the change yet. */
+  override refresh(): void {
     if (this.#refreshDue) return;
     this.#refreshDue = true;
     this.#refresh();
@@ -87,19 +74,15 @@ export class ClusterTopology implements Topology {
   }
 
   serverOf(key: string): ServerConnection | undefined {
-    return this.#servers.get(this.#masters[slotOf(key)] ?? '');
-  }
-
-  counterOf(key: string): string {
-    return this.names.counterTagged(hashSlotTagOf(key));
+    return this.#byHashSlot[slotOf(key)];
   }
 
   /**
    * A node that is giving a hash slot away refuses a script if a declared key is missing. The last of these never exists, so
    * a step neither sees half of a lock's keys, nor is stopped half-way for touching one that it has just deleted.
    */
-  helpersOf(lock: string): string[] {
-    return [...this.names.helpers(lock), this.names.helper(lock, 'absent')];
+  override helpersOf(key: string): string[] | undefined {
+    return super.helpersOf(key)?.concat(this.names.helper(key, 'absent'));
   }
 
   send(step: Step): void {
@@ -112,44 +95,49 @@ export class ClusterTopology implements Topology {
     );
   }
 
-  close(): void {
+  override close(): void {
     this.#closed = true;
     clearInterval(this.#refresher);
     this.#map.disconnect();
-    for (const server of this.#servers.values()) server.close();
+    super.close();
   }
 
-  #reconnect(): void {
+  #followMap(): void {
     if (this.#closed) return;
     this.#mapError = undefined;
+    this.#connectToNodes();
+    const before = this.#byHashSlot;
+    this.#byHashSlot = this.#map.slots.map(([address = '']) => this.#byAddress.get(address));
+    this.masters = [...new Set(this.#byHashSlot)].filter((master) => master !== undefined);
+    /** The nodes that have gained or lost a hash slot, and whether that was by resharding alone. */
+    const changed = new Map<ServerConnection, boolean>();
+    for (const [hashSlot, master] of this.#byHashSlot.entries()) {
+      const former = before[hashSlot];
+      if (master === former) continue;
+      const resharded = former !== undefined && this.masters.includes(former);
+      for (const server of [master, former])
+        if (server) changed.set(server, resharded && changed.get(server) !== false);
+    }
+    // A hash slot's new master may not have all that the old one had, and nothing need have disconnected.
+    for (const [server, resharded] of changed) {
+      this.options.onRearranged(server, resharded);
+      if (server.commands.up) this.options.onChange(server);
+    }
+  }
+
+  #connectToNodes(): void {
     const nodes = new Map(this.#map.nodes().map((node) => [`${node.options.host}:${node.options.port}`, node]));
-    for (const [address, server] of this.#servers)
-      if (!nodes.has(address) && this.#servers.delete(address)) server.close();
+    for (const [address, server] of this.#byAddress)
+      if (!nodes.has(address) && this.#byAddress.delete(address)) server.close();
     for (const [address, node] of nodes) {
-      if (this.#servers.has(address)) continue;
+      if (this.#byAddress.has(address)) continue;
       const onRefused = (steps: Step[], error: Error): boolean => {
         const redirected = /^(MOVED|ASK|TRYAGAIN) /.test(error.message);
         if (redirected) this.#redirect(steps, unavailable(address, error));
         return redirected;
       };
-      this.#servers.set(address, new ServerConnection(node, { ...this.options, onRefused }));
-    }
-
-    const before = this.#masters;
-    this.#masters = this.#map.slots.map((addresses) => addresses[0]);
-    const masters = new Set(this.#masters);
-    /** The nodes that have gained or lost a hash slot, and whether that was by resharding alone. */
-    const changed = new Map<string | undefined, boolean>();
-    for (const [slot, master] of this.#masters.entries()) {
-      if (master === before[slot]) continue;
-      const resharded = before[slot] !== undefined && masters.has(before[slot]);
-      for (const address of [master, before[slot]]) changed.set(address, resharded && changed.get(address) !== false);
-    }
-    // A hash slot's new master may not have all that the old one had, and nothing need have disconnected.
-    for (const [address, resharded] of changed) {
-      const server = this.#servers.get(address ?? '');
-      if (server) this.options.onRearranged(server, resharded);
-      if (server?.commands.up) this.options.onChange(server);
+      const options = { ...this.options, layout: this, isClusterNode: true, onRefused };
+      this.#byAddress.set(address, new ServerConnection(node, options));
     }
   }
 

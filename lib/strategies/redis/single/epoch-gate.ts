@@ -1,36 +1,27 @@
-import {
-  Recovery,
-  type Epoch,
-  type Grace,
-  type RecoverySteps,
-  type StartTimer,
-} from '../../../core/server/recovery.js';
-import { clearTimeout, now, setImmediate, setTimeout } from '../../shared/real-time.js';
-import { isRefusal } from '../connection/failures.js';
-import { Script, type Step } from '../connection/script.js';
-import type { ServerConnection } from '../connection/server-connection.js';
-import type { Gate } from '../connection/step-sender.js';
-import { siblingOf } from '../names.js';
+import { Recovery, type Epoch, type Grace, type RecoverySteps } from '../../../core/server/recovery.js';
+import { now, realTimer, setImmediate } from '../../shared/real-time.js';
+import { isMissingScript, isRefusal } from '../connection/failures.js';
+import { Script } from '../connection/script.js';
+import type { Gate, ServerConnection } from '../connection/server-connection.js';
+import type { Step } from '../connection/step-queue.js';
+import { siblingOf, type Names } from '../names.js';
 import { EpochRecord, type Sighting } from './epoch-record.js';
 import { EPOCH_SCRIPT } from './epoch.lua.js';
 import { UNUSED_HASH_SLOT } from './lock.lua.js';
 import type { RedisTicket } from './redis.ticket.js';
 import type { Topology } from './topology.js';
 
-const realTimer: StartTimer = (ms, action) => {
-  const timer = setTimeout(action, ms).unref();
-  return () => clearTimeout(timer);
-};
+export interface GateOptions {
+  readonly names: Names;
+  readonly grace: Grace;
+  readonly restoreRecords: (() => Promise<void>) | undefined;
+}
 
 /** What a gate needs of its backend. */
 export interface GateHost {
   readonly topology: Topology;
-  readonly grace: Grace;
   /** Whether start-up is over. */
   readonly started: boolean;
-  /** The arguments of the epoch's script. */
-  readonly epochArgs: readonly string[];
-  readonly restoreRecords: (() => Promise<void>) | undefined;
   ticketsOn(server: ServerConnection): Iterable<RedisTicket>;
   /** Counts the changes of epoch that this process has seen. */
   epochs: number;
@@ -38,7 +29,7 @@ export interface GateHost {
 
 /** Shards behind one address have several records. A loss in any of them changes the whole. */
 interface ServerEpoch extends Epoch {
-  readonly sightings: ReadonlyMap<string, Sighting>;
+  readonly sightings: readonly Sighting[];
 }
 
 /** Holds one server's steps back until its epoch is known, and carries that epoch with each batch. */
@@ -59,9 +50,10 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   constructor(
     private readonly host: GateHost,
     private readonly server: ServerConnection,
+    private readonly options: GateOptions,
   ) {
-    this.#script = new Script(EPOCH_SCRIPT, host.epochArgs);
-    this.recovery = new Recovery(this, host.restoreRecords, realTimer);
+    this.#script = new Script(EPOCH_SCRIPT, options.names, options.names.audiences);
+    this.recovery = new Recovery(this, options.restoreRecords, realTimer);
   }
 
   /** For how many more milliseconds nothing is granted, at most. */
@@ -86,13 +78,15 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   }
 
   keysFor(counter: string): readonly string[] {
-    return this.host.topology.epochKeysOf(counter);
+    const { sharded, needsDeclaring } = this.host.topology;
+    if (sharded) return [siblingOf(counter, 'used')];
+    return needsDeclaring ? [siblingOf(counter, 'epoch')] : [];
   }
 
   argsFor(steps: readonly Step[]): readonly string[] {
     const args = this.#args;
     if (!this.host.topology.sharded || args[2] || !steps.some((step) => this.#vetted.has(step))) return args;
-    return [args[0]!, args[1]!, 'vetted', ...args.slice(3)];
+    return args.toSpliced(2, 1, 'vetted');
   }
 
   refused(steps: readonly Step[], reason: number): void {
@@ -113,37 +107,28 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   }
 
   async check(known: ServerEpoch | undefined): Promise<ServerEpoch> {
-    const { commands, wakeUps } = this.server;
+    const { commands, listener } = this.server;
     const records = this.#records;
     // A Cluster's replica has no epoch of its own until it becomes a master.
-    if (records.length === 0) return { id: '', closedFor: 0, sightings: new Map() };
+    if (records.length === 0) return { id: '', closedFor: 0, sightings: [] };
     if (!commands.up) throw commands.problem ?? commands.unavailable();
     const at = {
       client: commands.client,
-      grace: this.host.grace,
+      grace: this.options.grace,
       suspicious: this.#suspicious,
       remembers: this.host.started,
-      seesListeners: wakeUps,
+      seesListeners: listener.working,
       resharded: this.#resharded,
       hasShards: records.length > 1,
     };
     this.#suspicious = false;
     try {
-      const [any] = known?.sightings.values() ?? [];
-      const found = await Promise.all(
-        records.map((record) => {
-          const last = known?.sightings.get(record.key);
-          return record.check(last, last ?? any, at);
-        }),
-      );
-      return {
-        id: found.map(({ id }) => id).join(),
-        closedFor: Math.max(...found.map(({ closedFor }) => closedFor)),
-        sightings: new Map(found.map((sighting, index) => [records[index]!.key, sighting])),
-      };
+      const sightings = await Promise.all(records.map((record) => record.check(known?.sightings ?? [], at)));
+      const closedFor = Math.max(...sightings.map((sighting) => sighting.closedFor));
+      return { id: sightings.map(({ id }) => id).join(), closedFor, sightings };
     } catch (error) {
       this.#suspicious ||= at.suspicious;
-      if ((error as Error).message.startsWith('NOSCRIPT')) {
+      if (isMissingScript(error)) {
         this.#script.unload();
         this.suspect();
       } else if (isRefusal(error)) this.host.topology.refresh();
@@ -166,16 +151,16 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
     // Releases that were held back go first. After the opening, they would take their missing grants for stolen.
     await new Promise((resolve) => setImmediate(resolve));
     const { client } = this.server.commands;
-    await Promise.all(this.#records.map((record) => record.checkIn(client, sightings.get(record.key)?.id ?? '')));
+    await Promise.all(sightings.map(({ record, id }) => record.checkIn(client, id)));
   }
 
   resume({ id, closedFor, sightings }: ServerEpoch): void {
-    const stale = [...sightings.values()].filter((sighting) => sighting.stale);
-    const [record = ''] = sightings.size === 1 ? sightings.keys() : [];
+    const record = sightings.length === 1 ? sightings[0]!.record.key : '';
+    const mode = closedFor > 0 ? `${Math.max(...sightings.map(({ until }) => until))}` : '';
+    const staleBefore = sightings.filter(({ stale }) => stale).map((sighting) => Number(sighting.id));
     this.#args = [record, record && id];
-    const until = Math.max(0, ...Array.from(sightings.values(), (sighting) => sighting.until));
-    if (closedFor > 0 || stale.length > 0) this.#args.push(closedFor > 0 ? `${until}` : '');
-    if (stale.length > 0) this.#args.push(`${Math.max(...stale.map((sighting) => Number(sighting.id)))}`);
+    if (staleBefore.length > 0) this.#args.push(mode, `${Math.max(...staleBefore)}`);
+    else if (mode) this.#args.push(mode);
     this.#opensBy = now() + closedFor;
     const closedEpoch = closedFor > 0 ? id : undefined;
     if (closedEpoch !== this.#announced) {
@@ -183,12 +168,12 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
       for (const ticket of this.host.ticketsOn(this.server)) ticket.waitForOpening(this.closedFor);
     }
     this.#passing = true;
-    this.server.flush();
+    this.server.flushSoon();
   }
 
   failed(error: unknown): void {
     // If the connection has failed instead, the steps wait for the next one or fail with the outage.
-    if (isRefusal(error)) this.server.failQueued(error as Error);
+    if (isRefusal(error)) this.server.refuseQueued(error as Error);
   }
 
   holdsLocks(): boolean {
@@ -197,8 +182,6 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   }
 
   get #records(): EpochRecord[] {
-    return this.host.topology
-      .epochCountersOf(this.server)
-      .map((counter) => new EpochRecord(siblingOf(counter, 'epoch'), counter, this.#script));
+    return this.host.topology.epochCountersOf(this.server).map((counter) => new EpochRecord(counter, this.#script));
   }
 }

@@ -2,8 +2,10 @@ import { createHash, randomBytes } from 'node:crypto';
 import type { Redis } from 'ioredis';
 import type { Grace } from '../../../core/server/recovery.js';
 import { isOnLoopback } from '../connection/client-settings.js';
-import { isRefusal } from '../connection/failures.js';
+import { isMissingScript } from '../connection/failures.js';
 import type { Script } from '../connection/script.js';
+import type { StepArgs } from '../connection/step-queue.js';
+import { siblingOf } from '../names.js';
 
 /**
  * How long a server on loopback stays closed if no process remembers it, in milliseconds. The first covers the pause between
@@ -12,26 +14,22 @@ import type { Script } from '../connection/script.js';
 const NEW_SERVER_PAUSE = 200;
 const LONGER_PAUSE = 700;
 
-type Stored = [
-  id: string,
-  closedFor: number,
-  until: number,
-  stale: 0 | 1,
-  server: string,
-  marker: string,
-  runId: string,
-];
+type ReadReply = [id: string, closedFor: number, until: number, stale: 0 | 1, ...identities: [string, string, string]];
 type History = [uptime: number, wasReplica: 0 | 1, hasTokens: 0 | 1];
 
 /** What one check has found in one record. */
 export interface Sighting {
+  readonly record: EpochRecord;
   readonly id: string;
   readonly closedFor: number;
   /** When it opens at the latest, by the server's clock. */
   readonly until: number;
   /** Whether the server may have locks from before it that have been released since. */
   readonly stale: boolean;
+  /** The run id and the marker of the server on which it began. Either may be ''. */
+  readonly beganOn: string;
   readonly marker: string;
+  /** The run id of the server that has answered, or '' if it won't tell. */
   readonly runId: string;
   readonly client: Redis;
 }
@@ -58,41 +56,53 @@ export interface Circumstances {
  * replica has it. Older versions copy that cache in a full sync.
  */
 export class EpochRecord {
+  readonly key: string;
+
+  /** The record is in the hash slot of the token counter `counter`. */
   constructor(
-    readonly key: string,
-    /** A token counter in the same hash slot. */
     private readonly counter: string,
     private readonly script: Script,
-  ) {}
+  ) {
+    this.key = siblingOf(counter, 'epoch');
+  }
 
-  /**
-   * Reads the epoch, or begins one. `known` is what this record held at the last check, and `previous` is that or, if
-   * the record has been kept under another key, what that one held.
-   */
-  async check(known: Sighting | undefined, previous: Sighting | undefined, at: Circumstances): Promise<Sighting> {
+  /** Reads the epoch, or begins one. `last` is what the last check found in the server's records. */
+  async check(last: readonly Sighting[], at: Circumstances): Promise<Sighting> {
+    const known = last.find(({ record }) => record.key === this.key);
+    // A record that was kept under another key until now still tells which server it was on.
+    const previous = known ?? last[0];
     const { client, grace } = at;
-    const read = (): Promise<Stored> => this.#run(client, ['read', at.suspicious || previous?.runId !== '' ? 1 : 0]);
-    let stored = await read();
-    const [found, , , , server, marker, runId] = stored;
-    const isForeign = async (): Promise<boolean> =>
-      server && runId ? server !== runId : at.suspicious && marker !== '' && !(await this.#hasMarker(client, marker));
-    const isLost = found === '' || Number(found) < Number(known?.id) || (await isForeign());
-    if (isLost) {
-      const closedAtLeast = at.remembers ? grace.ms : await this.#pauseForNewcomer(found !== '', at);
-      const identity = [runId, await this.#leaveMarker(client)];
-      await this.#run(client, ['begin', found, known?.id ?? '', ...identity, grace.ms, closedAtLeast]);
-      stored = await read();
+    // A server that has refused INFO is not asked again, unless it may be another by now.
+    const withInfo = at.suspicious || previous?.runId !== '';
+    let found = await this.#read(client, withInfo);
+    if (found.id === '' || Number(found.id) < Number(known?.id) || (await this.#isFromOtherServer(found, at))) {
+      const closedAtLeast = at.remembers ? grace.ms : await this.#pauseForNewcomer(found.id !== '', at);
+      const identity = [found.runId, await this.#leaveMarker(client)];
+      await this.#run(client, ['begin', found.id, known?.id ?? '', ...identity, grace.ms, closedAtLeast]);
+      found = await this.#read(client, withInfo);
       // The record has gone again since.
-      if (stored[0] === '') return this.check(known, previous, at);
+      if (found.id === '') return this.check(last, at);
     }
-    const [id, closedFor, until, stale, , presentMarker] = stored;
-    if (closedFor > 0 && id !== known?.id && at.remembers)
-      await this.#run(client, ['report', id, (await this.#isIntact(previous, runId, at)) ? 'intact' : 'broken']);
-    return { id, closedFor, until, stale: stale === 1, marker: presentMarker, runId, client };
+    if (found.closedFor > 0 && found.id !== known?.id && at.remembers) {
+      const news = (await this.#isIntact(previous, found.runId, at)) ? 'intact' : 'broken';
+      await this.#run(client, ['report', found.id, news]);
+    }
+    return found;
   }
 
   async checkIn(client: Redis, id: string): Promise<void> {
     await this.#run(client, ['report', id, 'checkedIn']);
+  }
+
+  async #read(client: Redis, withInfo: boolean): Promise<Sighting> {
+    const reply = await this.#run<ReadReply>(client, ['read', withInfo ? 1 : 0]);
+    const [id, closedFor, until, stale, beganOn, marker, runId] = reply;
+    return { record: this, client, id, closedFor, until, stale: stale === 1, beganOn, marker, runId };
+  }
+
+  async #isFromOtherServer({ beganOn, marker, runId }: Sighting, at: Circumstances): Promise<boolean> {
+    if (beganOn && runId) return beganOn !== runId;
+    return at.suspicious && marker !== '' && !(await this.#hasMarker(at.client, marker));
   }
 
   /** Whether the server only had its keys removed. Every process then still listens, so the last to check in opens the epoch. */
@@ -102,7 +112,10 @@ export class EpochRecord {
     return runId ? runId === previous.runId : previous.marker !== '' && this.#hasMarker(at.client, previous.marker);
   }
 
-  /** A process that has just started can't tell a loss from a server that nobody has used. One that remembers overrules it. */
+  /**
+   * How long an epoch stays closed if a process that has just started begins it. That process can't tell a loss from a server
+   * that nobody has used. If a running process knows better, its report makes the epoch last the whole grace.
+   */
   async #pauseForNewcomer(hasOldEpoch: boolean, { client, grace, seesListeners }: Circumstances): Promise<number> {
     const [uptime, wasReplica, hasTokens] = await this.#run<History>(client, ['history']);
     // Only instances that keep no epoch have issued those tokens, and they would put nothing back.
@@ -126,12 +139,12 @@ export class EpochRecord {
       await client.evalsha(marker, 1, this.key);
       return true;
     } catch (error) {
-      if (isRefusal(error) && (error as Error).message.startsWith('NOSCRIPT')) return false;
+      if (isMissingScript(error)) return false;
       throw error;
     }
   }
 
-  async #run<Reply>(client: Redis, step: (string | number)[]): Promise<Reply> {
+  async #run<Reply>(client: Redis, step: StepArgs): Promise<Reply> {
     const [reply] = (await this.script.run(client, [this.counter, this.key], [step])) as unknown[];
     if (typeof reply === 'string') throw Object.assign(new Error(reply), { name: 'ReplyError' });
     return reply as Reply;

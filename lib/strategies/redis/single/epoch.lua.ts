@@ -5,7 +5,7 @@ export const EPOCH_CHANGED = 'epoch';
 
 /**
  * Keeps the record of an epoch, which is a hash. It is a script of its own, so that a process whose lock script has gone
- * missing can check the server before it loads that again. ARGV[5, 6] are the caller's `Names.audiencesIn`.
+ * missing can check the server before it loads that again. ARGV[5, 6] are the caller's `Names.audiences`.
  *
  *     id      when it began, in microseconds, and above that of every epoch known before
  *     until   while it is closed, when it opens at the latest

@@ -1,9 +1,8 @@
 import type { Redis } from 'ioredis';
 import type { BackendUnavailableError } from '../../../core/errors.js';
-import { siblingOf, type Names } from '../names.js';
-import type { Step } from '../connection/script.js';
 import { ServerConnection } from '../connection/server-connection.js';
-import { HASH_SLOTS, hashSlotTagOf, tagOf, type Topology, type TopologyOptions } from './topology.js';
+import type { Step } from '../connection/step-queue.js';
+import { HASH_SLOTS, Topology, type TopologyOptions } from './topology.js';
 
 /** It writes, since some servers let a script read what it may not write. */
 const TOUCH_UNDECLARED_KEY = "return redis.call('DEL', ARGV[1])";
@@ -14,71 +13,41 @@ const SHARD_RECORDS = 16;
  * One address, fixed or wherever the Sentinels say. It may turn out to have several shards behind it. Keys are then laid
  * out as on a Cluster, so that a Cluster client of the same database shares the token counters.
  */
-export class OneEndpoint implements Topology {
-  readonly servers: readonly [ServerConnection];
-  sharded = false;
-  /** Declaring four more keys slows every step, so it is left out once the server has shown that it doesn't mind. */
-  #needsDeclaring = true;
+export class OneEndpoint extends Topology {
+  readonly servers: readonly ServerConnection[];
+  readonly masters: readonly ServerConnection[];
+  readonly #server: ServerConnection;
 
-  constructor(
-    template: Redis,
-    private readonly names: Names,
-    private readonly options: TopologyOptions,
-  ) {
-    this.servers = [
-      new ServerConnection(template, {
-        ...options,
-        probeKey: names.scratch,
-        prepare: (client) => this.#prepare(client),
-        onRefused: (steps, error) => this.#resendByHashSlot(steps, error),
-      }),
-    ];
-  }
-
-  get masters(): readonly ServerConnection[] {
-    return this.servers;
+  constructor(template: Redis, options: TopologyOptions) {
+    super(options);
+    this.#server = new ServerConnection(template, {
+      ...options,
+      layout: this,
+      prepare: (client) => this.#prepare(client),
+      onRefused: (steps, error, counter) => this.#resendByHashSlot(steps, error, counter),
+    });
+    this.servers = this.masters = [this.#server];
   }
 
   get problem(): BackendUnavailableError | undefined {
-    return this.servers[0].problem;
+    return this.#server.problem;
+  }
+
+  serverOf(): ServerConnection {
+    return this.#server;
   }
 
   epochCountersOf(): string[] {
     if (!this.sharded || this.names.oneHashSlot) return [this.names.counter];
-    return Array.from({ length: SHARD_RECORDS }, (_, index) =>
-      this.names.counterTagged(tagOf(((index + 0.5) * HASH_SLOTS) / SHARD_RECORDS)),
-    );
-  }
-
-  epochKeysOf(counter: string): string[] {
-    if (this.sharded) return [siblingOf(counter, 'used')];
-    return this.#needsDeclaring ? [siblingOf(counter, 'epoch')] : [];
-  }
-
-  /** The address stays the same. */
-  refresh(): void {}
-
-  serverOf(): ServerConnection {
-    return this.servers[0];
-  }
-
-  counterOf(key: string): string {
-    return this.sharded ? this.names.counterTagged(hashSlotTagOf(key)) : this.names.counter;
-  }
-
-  helpersOf(lock: string): string[] | undefined {
-    return this.sharded || this.#needsDeclaring ? this.names.helpers(lock) : undefined;
+    const width = HASH_SLOTS / SHARD_RECORDS;
+    return Array.from({ length: SHARD_RECORDS }, (_, index) => this.counterIn((index + 0.5) * width));
   }
 
   send(step: Step): void {
-    this.servers[0].send(step);
+    this.#server.send(step);
   }
 
-  close(): void {
-    this.servers[0].close();
-  }
-
-  /** Finds out whether the server lets a script touch a key that it hasn't declared. */
+  /** Declaring four more keys slows every step, so this finds out whether the server lets a script do without. */
   async #prepare(client: Redis): Promise<void> {
     const { scratch } = this.names;
     const refused = client.eval(TOUCH_UNDECLARED_KEY, 1, scratch, this.names.helper(scratch, 'queue')).then(
@@ -86,20 +55,17 @@ export class OneEndpoint implements Topology {
       () => true,
     );
     await client.ping();
-    this.#needsDeclaring = await refused;
+    this.needsDeclaring = await refused;
   }
 
-  #resendByHashSlot(steps: Step[], error: Error): boolean {
+  /** The first CROSSSLOT shows that there are shards. Only steps that were sent before that was known can do better now. */
+  #resendByHashSlot(steps: Step[], error: Error, counter: string | undefined): boolean {
     if (!/\bCROSSSLOT\b/.test(error.message)) return false;
     if (!this.sharded) {
       this.sharded = true;
-      this.options.onRearranged(this.servers[0], false);
-    }
-    if (steps.every(({ key, counter }) => counter === this.counterOf(key))) return false;
-    for (const step of steps) {
-      const own = step.key === this.names.workers ? [] : this.names.helpers(step.key);
-      this.send({ ...step, counter: this.counterOf(step.key), helpers: [...own, ...(step.helpers ?? [])] });
-    }
+      this.options.onRearranged(this.#server, false);
+    } else if (counter !== this.names.counter) return false;
+    for (const step of steps) this.send(step);
     return true;
   }
 }

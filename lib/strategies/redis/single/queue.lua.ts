@@ -1,5 +1,5 @@
 /** How many entries of queues one script goes through, give or take a few for each step. It takes a few milliseconds. */
-export const SCRIPT_BUDGET = 4000;
+const SCRIPT_BUDGET = 4000;
 
 /** The part of the lock script that serves a lock's queue, and clears the dead from it. */
 export const QUEUE = `

@@ -1,4 +1,5 @@
 import type { Cluster, Redis } from 'ioredis';
+import { ignore } from '../../../core/caught.js';
 import type {
   Backend,
   Leases,
@@ -11,49 +12,32 @@ import type {
   TickRecords,
   Turns,
 } from '../../../core/strategy.js';
-import type { Grace } from '../../../core/server/recovery.js';
 import { clearTimeout, now, setTimeout } from '../../shared/real-time.js';
-import { failureOf, failureOfRehearsal, ignore, type Rehearsal } from '../connection/failures.js';
-import { Script } from '../connection/script.js';
 import type { ServerConnection, ServerOptions } from '../connection/server-connection.js';
-import { processName, type Names } from '../names.js';
-import { CHANNEL } from '../prelude.lua.js';
+import type { Names } from '../names.js';
 import { pollForRevocations, retryInterval } from '../rechecks.js';
 import { ClusterTopology } from './cluster.js';
-import { EpochGate, type GateHost } from './epoch-gate.js';
+import { EpochGate, type GateHost, type GateOptions } from './epoch-gate.js';
 import { EPOCH_CHANGED } from './epoch.lua.js';
 import { UNFINISHED } from './lock-steps.lua.js';
 import { LOCK_SCRIPT } from './lock.lua.js';
 import { OneEndpoint } from './one-endpoint.js';
 import { Operations } from './operations.js';
 import { RedisTicket, type TicketHost } from './redis.ticket.js';
-import { StepRunner } from './step-runner.js';
 import type { Topology, TopologyOptions } from './topology.js';
 import { WaitingRooms } from './waiting-room.js';
 
-/** How many keys start-up tries, to reach every shard. */
-const SHARD_SAMPLES = 32;
-
 const gateOf = (server: ServerConnection | undefined): EpochGate | undefined => server?.gate as EpochGate | undefined;
-
-export interface BackendOptions extends Pick<ServerOptions, 'minReplicas' | 'onNoWakeUps'> {
-  readonly grace: Grace;
-  readonly restoreRecords: (() => Promise<void>) | undefined;
-}
 
 /** One application's locks and worker slots on a Redis master or Cluster. */
 export class RedisBackend implements Backend, TicketHost, GateHost {
   readonly maxUnanswered = 1024;
   readonly topology: Topology;
   readonly rooms: WaitingRooms;
-  readonly runner: StepRunner;
-  readonly confirms: boolean;
   readonly operating: Operations;
-  readonly grace: Grace;
-  readonly epochArgs: readonly string[];
-  readonly restoreRecords: BackendOptions['restoreRecords'];
   started = false;
   epochs = 0;
+  readonly #names: Names;
   /** The worker slot that this process wrote last. */
   #ownSlot: number | undefined;
   /** Released tickets whose keys are meant to stay taken, and until when. A server with old data may show them as held. */
@@ -68,38 +52,39 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
 
   readonly results: Results = {
     request: (request, observer) => this.request(request, observer, (result) => observer.found(result)),
-    read: (holder) => (holder as RedisTicket).readResult(),
-    store: (holder, result, ms, release) => (holder as RedisTicket).store(result, ms, release),
-    forget: async (key) => (await this.runner.runOnResult(this.names.lock(key), ['forget'])) === 1,
+    read: (holder: RedisTicket) => holder.readResult(),
+    store: (holder: RedisTicket, result, ms, release) => holder.store(result, ms, release),
+    forget: async (key) => (await this.topology.run(this.#names.lock(key), ['forget'], { helper: 'result' })) === 1,
     expiry: async (key) => {
-      const time = await this.runner.runOnResult<number>(this.names.lock(key), ['resultExpiry'], { unconfirmed: true });
+      const traits = { helper: 'result', unconfirmed: true } as const;
+      const time = await this.topology.run<number>(this.#names.lock(key), ['resultExpiry'], traits);
       return time > 0 ? new Date(time) : undefined;
     },
   };
 
   readonly leases: Leases = {
-    make: (holder, secret, ms) => (holder as RedisTicket).makeLease(secret, ms),
+    make: (holder: RedisTicket, secret, ms) => holder.makeLease(secret, ms),
     change: async (key, token, secret, ms) => {
       const step = ['changeLease', `${token}`, secret ?? '', Math.ceil(ms)];
-      return (await this.runner.run(this.names.lock(key), step, { priority: 'renewal', unconfirmed: ms === 0 })) === 1;
+      const traits = { priority: 'renewal', unconfirmed: ms === 0 } as const;
+      return (await this.topology.run(this.#names.lock(key), step, traits)) === 1;
     },
   };
 
-  readonly turns: Turns = { reserve: (holder, count) => (holder as RedisTicket).reserve(count) };
+  readonly turns: Turns = { reserve: (holder: RedisTicket, count) => holder.reserve(count) };
 
   /** Keys and records are stored as JSON strings, which have no lone surrogate and are never empty. */
   readonly ticks: TickRecords = {
-    update: async (key, change) =>
-      void (await this.#updateRecord(this.names.ticks, JSON.stringify(key), (stored, time) =>
-        JSON.stringify(change(stored && JSON.parse(stored), time)),
-      )),
+    update: async (key, change) => {
+      const changeAsJson: RecordChange = (stored, time) => JSON.stringify(change(stored && JSON.parse(stored), time));
+      await this.#updateRecord(this.#names.ticks, JSON.stringify(key), changeAsJson, 'swap');
+    },
     list: async () => {
       const records = new Map<string, string>();
       for (let cursor: string | undefined; cursor !== '0';) {
         const step = ['records', cursor ?? '0'];
-        const [next, page]: [string, string[]] = await this.runner.run(this.names.ticks, step, {
+        const [next, page] = await this.topology.run<[string, string[]]>(this.#names.ticks, step, {
           unconfirmed: true,
-          helpers: [],
         });
         for (let at = 0; at < page.length; at += 2) records.set(JSON.parse(page[at]!), JSON.parse(page[at + 1]!));
         cursor = next;
@@ -108,45 +93,32 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
     },
   };
 
-  constructor(
-    template: Redis | Cluster,
-    private readonly names: Names,
-    { minReplicas, onNoWakeUps, grace, restoreRecords }: BackendOptions,
-  ) {
-    const name = processName();
-    const audiences = names.audiencesIn(Number((template as Redis).options.db ?? 0));
-    this.grace = grace;
-    this.epochArgs = [name, ...names.around, ...audiences];
-    this.restoreRecords = restoreRecords;
+  constructor(template: Redis | Cluster, given: GateOptions & Pick<ServerOptions, 'minReplicas' | 'onNoWakeUps'>) {
+    this.#names = given.names;
     const options: TopologyOptions = {
-      ...(grace.ms > 0 && {
-        commonChannels: audiences.map((audience) => CHANNEL + audience),
-        gateFor: (server) => new EpochGate(this, server),
+      ...given,
+      ...(given.grace.ms > 0 && {
+        audiences: given.names.audiences,
+        gateFor: (server) => new EpochGate(this, server, given),
       }),
-      onRearranged: (server, resharded) => gateOf(server)?.rearranged(resharded),
       script: LOCK_SCRIPT,
-      args: [name, ...names.around],
-      channel: CHANNEL + name,
-      minReplicas,
-      onNoWakeUps,
       onMessage: (message, server) => this.#onMessage(message, server),
       onChange: (server) => this.#askAgainOn(server),
+      onRearranged: (server, resharded) => gateOf(server)?.rearranged(resharded),
     };
-    this.confirms = minReplicas > 0;
     this.topology = template.isCluster
-      ? new ClusterTopology(template as Cluster, names, options)
-      : new OneEndpoint(template as Redis, names, options);
+      ? new ClusterTopology(template as Cluster, options)
+      : new OneEndpoint(template as Redis, options);
     this.rooms = new WaitingRooms(this.topology);
-    this.runner = new StepRunner(this.topology, names);
-    this.operating = new Operations(this.topology, names, this.runner, this.confirms);
+    this.operating = new Operations(this.topology);
   }
 
   get polling(): boolean {
-    return this.topology.masters.some(({ wakeUps }) => !wakeUps);
+    return this.topology.masters.some(({ listener }) => !listener.working);
   }
 
   request(request: LockRequest, observer: TicketObserver, found?: (result: string) => void): Ticket {
-    const ticket = new RedisTicket(this, ++this.#lastId, this.names.lock(request.key), request, observer, found);
+    const ticket = new RedisTicket(this, ++this.#lastId, this.#names.lock(request.key), request, observer, found);
     this.#tickets[ticket.id] = ticket;
     ticket.ask();
     return ticket;
@@ -157,22 +129,9 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
   }
 
   async ping(key = 'ping'): Promise<void> {
-    const lock = this.names.lock(key);
-    this.topology.serverOf(lock)?.checkListener();
-    await this.runner.run(lock, ['ping']);
-  }
-
-  /** Rejects if the server grants nothing, scripts may not run some of the commands that locks need, or a key isn't served. */
-  async rehearse(): Promise<void> {
-    const { scratch } = this.names;
-    await this.ping().catch(async (error: unknown) => {
-      throw (failureOf(error).remedy.final && (await this.#missingCommands())) || error;
-    });
-    const reply = await this.runner.run<Rehearsal>(scratch, ['rehearse'], { unconfirmed: true });
-    if (reply !== 1) throw this.topology.serverOf(scratch)!.commands.unavailable(failureOfRehearsal(reply));
-    // One node of a Cluster may have served every key so far by chance.
-    const spread = Array.from({ length: SHARD_SAMPLES }, (_, index) => `${scratch}-${index}`);
-    await Promise.all(spread.map((lock) => this.runner.run(lock, ['inspect', -1, ''], { unconfirmed: true })));
+    const lock = this.#names.lock(key);
+    this.topology.serverOf(lock)?.listener.suspect();
+    await this.topology.run(lock, ['ping']);
   }
 
   /** Ends start-up. It waits briefly for the epochs to open, which is enough for a new server on this machine. */
@@ -187,7 +146,7 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
   }
 
   async updateSlot(slot: number, change: RecordChange): Promise<void> {
-    const { workers } = this.names;
+    const { workers } = this.#names;
     let written: string | undefined;
     const noted: RecordChange = (stored, time) => (written = change(stored, time));
     const step = slot < 0 || slot === this.#ownSlot ? 'swap' : 'swapIfOpen';
@@ -204,6 +163,7 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
     this.topology.close();
   }
 
+  /** The requests that have failed are repeated together. The more they were last time, the longer the pause. */
   askLater(ticket: RedisTicket): void {
     this.#unanswered.add(ticket);
     this.#retry ??= setTimeout(() => {
@@ -211,20 +171,17 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
       const tickets = [...this.#unanswered];
       this.#unanswered.clear();
       this.#retryDelay = retryInterval(tickets.length);
-      for (const each of tickets) each.askAgain();
+      for (const each of tickets) each.ask('repeat');
     }, this.#retryDelay);
-  }
-
-  sweep(lock: string, from: number): void {
-    this.runner
-      .run<number>(lock, ['sweep', from], { unconfirmed: true })
-      .then((onward) => onward >= 0 && this.sweep(lock, onward), ignore);
   }
 
   untrack({ id, request }: RedisTicket, takenFor: number): void {
     delete this.#tickets[id];
     if (takenFor === 0) return;
-    for (const [old, until] of this.#stayTaken) if (until > now() || !this.#stayTaken.delete(old)) break;
+    for (const [old, until] of this.#stayTaken) {
+      if (until > now()) break;
+      this.#stayTaken.delete(old);
+    }
     this.#stayTaken.set(id, now() + Math.min(takenFor, request.ttl));
   }
 
@@ -236,21 +193,10 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
     return gateOf(this.topology.serverOf(lock))?.closedFor ?? 0;
   }
 
-  /** Names all the commands that are missing. It goes past the check of the epoch, which may have failed for want of one. */
-  async #missingCommands(): Promise<Error | undefined> {
-    const { names, topology } = this;
-    const commands = topology.serverOf(names.scratch)?.commands;
-    const keys = [topology.counterOf(names.scratch), names.scratch, ...names.helpers(names.scratch)];
-    const rehearsal =
-      commands && new Script(LOCK_SCRIPT, ['', ...names.around]).run(commands.client, keys, [['rehearse']]);
-    const [reply] = ((await rehearsal?.catch(ignore)) ?? []) as unknown[];
-    return Array.isArray(reply) ? commands!.unavailable(failureOfRehearsal(reply as [string, string])) : undefined;
-  }
-
   /** Resolves to false if the step was refused because the epoch is closed. */
-  async #updateRecord(hash: string, field: string, change: RecordChange, step = 'swap'): Promise<boolean> {
+  async #updateRecord(hash: string, field: string, change: RecordChange, step: string): Promise<boolean> {
     const swap = (...args: string[]): Promise<0 | 1 | [time: number, stored: string]> =>
-      this.runner.run(hash, [step, field, ...args], { priority: 'renewal', helpers: [] });
+      this.topology.run(hash, [step, field, ...args], { priority: 'renewal' });
     let reply = await swap();
     while (typeof reply !== 'number') {
       const [time, stored] = reply;
@@ -266,7 +212,9 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
       this.topology.refresh();
       return gateOf(server)?.notified();
     }
-    if (message.startsWith('revoked ')) return this.#tickets[Number(message.slice('revoked '.length))]?.revoked();
+    // A revocation may come before the grant itself, which travels on the other connection.
+    if (message.startsWith('revoked '))
+      return this.#tickets[Number(message.slice('revoked '.length))]?.observer.lost('revoked');
     const [, id, figure, lock] = /^(\d+) (\d+) (.*)$/s.exec(message) ?? [];
     if (!id || !lock) return;
     const ticket = this.#tickets[Number(id)];
@@ -274,14 +222,19 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
     // A Cluster repeats each message on every node.
     if (server !== this.topology.serverOf(lock)) return;
     if (id === '0') return this.rooms.open(lock).recheckWithin(Number(figure) + 1);
-    // The request reached the server after its release, or a server with old data has brought the grant back. If this fails too, the grant expires.
-    const giveBack = (): unknown =>
-      this.runner
-        .run<number>(lock, ['release', id], { priority: 'release', unconfirmed: true })
-        .then((reply) => reply & UNFINISHED && giveBack(), ignore);
     const takenFor = (this.#stayTaken.get(Number(id)) ?? 0) - now();
-    if (takenFor > 0) setTimeout(giveBack, takenFor).unref();
-    else giveBack();
+    if (takenFor > 0) setTimeout(() => this.#giveBack(lock, id), takenFor).unref();
+    else this.#giveBack(lock, id);
+  }
+
+  /**
+   * Releases a grant that has no ticket. Its request reached the server after its release, or a server with old data has
+   * brought it back. If this fails too, the grant expires.
+   */
+  #giveBack(lock: string, id: string): void {
+    this.topology
+      .run<number>(lock, ['release', id], { priority: 'release', unconfirmed: true })
+      .then((reply) => reply & UNFINISHED && this.#giveBack(lock, id), ignore);
   }
 
   /** The server may have lost or moved locks while a connection was down. If it is still down, the tickets hear so this way. */
@@ -292,11 +245,8 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
 
   /** Returns how many holders no message would reach. */
   #renewWithoutWakeUps(): number {
-    const isDeaf = (server: ServerConnection | undefined): boolean => !!server?.reachable && !server.wakeUps;
-    if (![...this.topology.servers].some(isDeaf)) return 0;
-    const holders = Object.values(this.#tickets).filter(
-      ({ state, lock }) => state === 'granted' && isDeaf(this.topology.serverOf(lock)),
-    );
+    const deaf = this.topology.masters.filter(({ reachable, listener }) => reachable && !listener.working);
+    const holders = deaf.flatMap((server) => [...this.ticketsOn(server)]).filter(({ state }) => state === 'granted');
     for (const holder of holders) holder.renew();
     return holders.length;
   }

@@ -1,11 +1,17 @@
+import type { Redis } from 'ioredis';
+import { ignore } from '../../../core/caught.js';
 import { flag, integer, optionsOf, type Duration } from '../../../core/option-checks.js';
 import { graceOf } from '../../../core/server/recovery.js';
 import type { Strategy } from '../../../core/strategy.js';
 import { ADDRESS_OPTIONS, endpointOf, type RedisAddress } from '../connection/endpoint.js';
-import { untilConnected } from '../connection/failures.js';
+import { failureOf, failureOfRehearsal, untilConnected, type Rehearsal } from '../connection/failures.js';
 import { refuseEviction, warnOnce } from '../findings.js';
 import { Names, prefixOf } from '../names.js';
 import { RedisBackend } from './redis.backend.js';
+import type { Topology } from './topology.js';
+
+/** How many keys start-up tries, to reach every shard. */
+const SHARD_SAMPLES = 32;
 
 /** The options of `redis()`: an address, as a `url`, a `client` or ioredis's options, and these. */
 export interface RedisStrategyOptions extends RedisAddress {
@@ -38,7 +44,9 @@ export function redis(options: RedisStrategyOptions): Strategy {
     offers: ['shared', 'limit', 'holdAtLeast', 'once', 'lease', 'list', 'revoke', 'ticks', 'turns'],
     async connect({ namespace, signal, logger, restoreRecords }) {
       const template = await endpoint();
-      const backend = new RedisBackend(template, new Names(template.options.keyPrefix ?? '', namespace, prefix), {
+      const { keyPrefix, db } = (template as Redis).options;
+      const backend = new RedisBackend(template, {
+        names: new Names(keyPrefix ?? '', namespace, prefix, Number(db ?? 0)),
         minReplicas: replicas,
         onNoWakeUps: warnOnce(logger),
         grace,
@@ -47,7 +55,7 @@ export function redis(options: RedisStrategyOptions): Strategy {
       const { topology } = backend;
       const attempt = async (): Promise<void> => {
         if (topology.problem) throw topology.problem;
-        await backend.rehearse();
+        await rehearse(backend);
         if (!mayEvict) await refuseEviction('redis()', topology.servers);
       };
       try {
@@ -60,4 +68,28 @@ export function redis(options: RedisStrategyOptions): Strategy {
       }
     },
   };
+}
+
+/** Rejects if the server grants nothing, scripts may not run some of the commands that locks need, or a key isn't served. */
+async function rehearse(backend: RedisBackend): Promise<void> {
+  const { topology } = backend;
+  const { scratch } = topology.names;
+  await backend.ping().catch(async (error: unknown) => {
+    throw (failureOf(error).remedy.final && (await missingCommands(topology))) || error;
+  });
+  const reply = await topology.run<Rehearsal>(scratch, ['rehearse'], { unconfirmed: true });
+  if (reply !== 1) throw topology.serverOf(scratch)!.commands.unavailable(failureOfRehearsal(reply));
+  // One node of a Cluster may have served every key so far by chance.
+  const spread = Array.from({ length: SHARD_SAMPLES }, (_, index) => `${scratch}-${index}`);
+  await Promise.all(spread.map((lock) => topology.run(lock, ['inspect', -1, ''], { unconfirmed: true })));
+}
+
+/** Names all the commands that are missing. It goes past the check of the epoch, which may have failed for want of one. */
+async function missingCommands(topology: Topology): Promise<Error | undefined> {
+  const { names } = topology;
+  const server = topology.serverOf(names.scratch);
+  const keys = [topology.counterOf(names.scratch), names.scratch, ...names.helpers(names.scratch)];
+  const replies = await server?.script.run(server.commands.client, keys, [['rehearse']]).catch(ignore);
+  const [reply] = (replies ?? []) as Rehearsal[];
+  return Array.isArray(reply) ? server!.commands.unavailable(failureOfRehearsal(reply)) : undefined;
 }

@@ -1,13 +1,12 @@
-import type { BackendUnavailableError } from '../../../core/errors.js';
+import { ignore } from '../../../core/caught.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, TicketObserver } from '../../../core/strategy.js';
 import { setTimeout } from '../../shared/real-time.js';
-import { ignore } from '../connection/failures.js';
+import type { Step, StepArgs } from '../connection/step-queue.js';
 import { TicketBase } from '../ticket-base.js';
 import { NO_GRANT, UNFINISHED } from './lock-steps.lua.js';
-import type { StepRunner } from './step-runner.js';
 import type { Topology } from './topology.js';
-import type { Waiter, WaitingRoom, WaitingRooms } from './waiting-room.js';
+import type { AskReason, Waiter, WaitingRoom, WaitingRooms } from './waiting-room.js';
 
 /** A result of more characters than this has a script to itself. */
 const LARGE_RESULT = 8192;
@@ -18,16 +17,11 @@ const STALE_HOLDER_PAUSE = 25;
 export interface TicketHost {
   readonly topology: Topology;
   readonly rooms: WaitingRooms;
-  readonly runner: StepRunner;
-  /** Whether replicas must confirm a grant. */
-  readonly confirms: boolean;
   /** Counts the changes of epoch that this process has seen. */
   readonly epochs: number;
   /** For how many more milliseconds the server of `lock` grants nothing, at most. */
   closedFor(lock: string): number;
   askLater(ticket: RedisTicket): void;
-  /** Goes on clearing dead waiters from a long queue, behind the score `from`. */
-  sweep(lock: string, from: number): void;
   /** The key is meant to outlast the ticket by `takenFor` ms. */
   untrack(ticket: RedisTicket, takenFor: number): void;
 }
@@ -45,25 +39,21 @@ export class RedisTicket extends TicketBase implements Waiter {
   #token = 0;
   /** When it was first sent. That is before any grant, however late its message comes. */
   #firstSentAt: number | undefined;
-  #timesSent = 0;
   #asksInFlight = 0;
-  /** Whether the server may have something of this ticket, which a release must remove. */
-  #needsRelease = false;
+  /** How many of the requests that it has sent may have left something on the server, which a release must remove. */
+  #asksToUndo = 0;
   #room: WaitingRoom | undefined;
   #place: QueueItem<Waiter> | undefined;
-  /** Whether it is known to have no place. A hand-over doesn't show that: it may have expired, and a repeat queued again. */
+  /** Whether it is known to be out of the server's queue. A hand-over doesn't show that: a repeat may have queued again. */
   #outOfQueue = false;
-  /** Whether a step may have ended the grant on purpose. That step's own reply tells of a loss, so a renewal doesn't. */
+  /** Whether a step of its own may have ended the grant. If another step then finds no grant, that shows no loss. */
   #isGivingUp = false;
-  #lease: { readonly secret: string; confirmed: boolean } | undefined;
   #releaseAnswered = false;
-  #releaseSent = false;
-  /** The host's count of epochs when it was made. */
-  readonly #madeIn: number;
-  /** Until when the server has promised the grant. */
-  #expiry = 0;
+  #lease: { readonly secret: string; confirmed: boolean } | undefined;
   /** The tokens that it has reserved, as the script stores them. */
   #turn: string | undefined;
+  /** The host's count of epochs when it was made. */
+  readonly #madeIn: number;
 
   constructor(
     private readonly host: TicketHost,
@@ -78,18 +68,14 @@ export class RedisTicket extends TicketBase implements Waiter {
     this.#madeIn = host.epochs;
   }
 
-  ask(isRecheck = false): void {
-    if (this.state === 'asking' && this.#asksInFlight === 0) this.#sendAcquire(isRecheck);
-  }
-
-  askAgain(): void {
-    if (this.state === 'asking' && this.#asksInFlight === 0) this.#sendAcquire(false, 'repeat');
+  ask(reason?: AskReason): void {
+    if (this.state === 'asking' && this.#asksInFlight === 0) this.#sendAcquire(reason);
   }
 
   /** Asks the server what has become of it. */
   refresh(): void {
     if (this.state === 'granted') this.renew();
-    else this.askAgain();
+    else this.ask('repeat');
   }
 
   /** The epoch is closed for up to `ms`, or has opened if that is 0. */
@@ -100,24 +86,21 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   /** Puts its grant back on a server that has lost its data. */
-  reclaim(): Promise<void> | undefined {
-    if (this.state !== 'granted' || this.#lease?.confirmed) return undefined;
-    // A holder that is storing its result has stopped holding, but that step still needs the grant.
-    const isInUse = (): boolean =>
-      performance.now() < this.#expiry && (this.#isGivingUp || (this.observer.holds?.() ?? true));
-    if (!isInUse()) return void (this.#isGivingUp || this.observer.lost());
+  async reclaim(): Promise<void> {
+    if (!this.#hasGrant) return;
+    if (!this.observer.holds?.()) return this.#lost();
     const { ttl, kind, limit } = this.request;
     const step = ['reclaim', `${this.id}`, `${ttl}`, kind, `${limit}`, `${this.#token}`];
-    return new Promise((resolve, failed) =>
-      this.host.runner.send(this.lock, {
+    await new Promise<void>((done, failed) =>
+      this.host.topology.send({
+        key: this.lock,
         priority: 'reclaim',
         // It moves no deadline of the holder's, so the replicas can confirm the next renewal instead.
         unconfirmed: true,
-        encode: () => (this.state === 'granted' ? [...step, ...this.#renewalArguments()] : void resolve()),
-        answered: (reply) => {
-          if (reply !== this.#token && this.state === 'granted')
-            this.#renewed(typeof reply === 'number' ? 0 : (reply as RenewReply), 0);
-          resolve();
+        encode: () => (this.#hasGrant ? [...step, ...this.#renewalArguments()] : void done()),
+        answered: (reply: RenewReply) => {
+          if (reply !== this.#token) this.#lost(reply);
+          done();
         },
         failed,
       }),
@@ -129,18 +112,13 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (this.state !== 'asking') return;
     // The message goes out before the replicas have the grant. Asking again writes it anew, with a WAIT behind it.
     // And a message from before a loss of data tells of a grant that the server may no longer have.
-    if (this.host.confirms || this.#madeIn !== this.host.epochs) this.#sendAcquire(false);
+    if (this.host.topology.confirms || this.#madeIn !== this.host.epochs) this.#sendAcquire(undefined);
     else this.#granted(token, this.#firstSentAt!);
   }
 
-  /** The message may come before the grant itself, which travels on the other connection. */
-  revoked(): void {
-    this.observer.lost('revoked');
-  }
-
   async readResult(): Promise<string | undefined> {
-    const traits = { priority: 'renewal', unconfirmed: true } as const;
-    const [stored] = await this.host.runner.runOnResult<[string?]>(this.lock, ['readResult', `${this.id}`], traits);
+    const traits = { priority: 'renewal', unconfirmed: true, helper: 'result' } as const;
+    const [stored] = await this.host.topology.run<[string?]>(this.lock, ['readResult', `${this.id}`], traits);
     return stored && JSON.parse(stored);
   }
 
@@ -149,19 +127,18 @@ export class RedisTicket extends TicketBase implements Waiter {
     const step = ['storeResult', `${this.id}`, JSON.stringify(result), Math.ceil(ms)];
     this.#isGivingUp ||= release;
     return new Promise((resolve, failed) =>
-      this.host.runner.send(this.lock, {
+      this.host.topology.send({
+        key: this.lock,
+        helper: 'result',
         priority: 'release',
         heavy: result.length > LARGE_RESULT,
-        helpers: this.host.runner.withResult(this.lock),
         grantsNothing: (reply) => (reply as StoreReply)[0] !== 'stored',
         encode: () => (release ? [...step, ...this.#releaseArguments()] : step),
-        answered: (reply) => {
-          const [outcome, released = 0] = reply as StoreReply;
+        answered: ([outcome, released = 0]: StoreReply) => {
           if (release) {
             this.#end();
-            this.#releaseAnswered = true;
-            this.#needsRelease = false;
-            if (released & UNFINISHED) this.#releaseAgain();
+            this.#asksToUndo = 0;
+            this.#released(released, ignore, ignore);
           }
           resolve(outcome);
         },
@@ -175,17 +152,18 @@ export class RedisTicket extends TicketBase implements Waiter {
     const lease = (this.#lease ??= { secret, confirmed: false });
     this.#isGivingUp = true;
     const step = ['makeLease', `${this.id}`, lease.secret, Math.ceil(ms)];
-    const made = (await this.host.runner.run(this.lock, step, { priority: 'renewal' })) === 1;
-    // A release that came meanwhile ends the lease.
-    if (this.state !== 'granted') return made && lease.confirmed;
-    if (made) lease.confirmed = true;
-    else if (!lease.confirmed) this.observer.lost();
-    return made;
+    const made = (await this.host.topology.run(this.lock, step, { priority: 'renewal' })) === 1;
+    // If a release came meanwhile, it ends the lease, so the lease stays unconfirmed.
+    if (this.#hasGrant) {
+      if (made) lease.confirmed = true;
+      else this.observer.lost();
+    }
+    return made && lease.confirmed;
   }
 
   async reserve(count: number): Promise<number | undefined> {
     const step = ['reserve', `${this.id}`, count];
-    const first = await this.host.runner.run<number>(this.lock, step, { priority: 'renewal' });
+    const first = await this.host.topology.run<number>(this.lock, step, { priority: 'renewal' });
     if (first === 0) return undefined;
     this.#turn = `${this.#token} ${first} ${first + count - 1}`;
     return first;
@@ -193,72 +171,50 @@ export class RedisTicket extends TicketBase implements Waiter {
 
   release(): Promise<'gone' | void> {
     this.#end();
-    if (!this.#needsRelease || this.#lease?.confirmed) return Promise.resolve();
+    if (this.#asksToUndo === 0 || this.#lease?.confirmed) return Promise.resolve();
     const released = new Promise<'gone' | void>((resolve, reject) => this.#sendRelease(resolve, reject));
     return this.#lease ? released.then(() => this.#endUnconfirmedLease()) : released;
   }
 
-  protected extend(): Promise<void> {
+  protected extend(done: () => void, failed: Step['failed']): void {
     const { ttl, kind } = this.request;
-    return new Promise((resolve, reject) => {
-      this.host.runner.send(this.lock, {
-        light: kind === 'exclusive' && !this.keepUntil,
-        priority: 'renewal',
-        encode: () => {
-          if (this.state !== 'granted' || this.#lease?.confirmed) return void resolve();
-          return ['renew', `${this.id}`, `${ttl}`, ...this.#renewalArguments()];
-        },
-        answered: (reply, sentAt) => {
-          if (this.state === 'granted') this.#renewed(reply as RenewReply, sentAt);
-          resolve();
-        },
-        failed: (error, since) => {
-          this.outageSince = since;
-          reject(error);
-        },
-      });
+    this.host.topology.send({
+      key: this.lock,
+      light: kind === 'exclusive' && !this.keepUntil,
+      priority: 'renewal',
+      encode: () => (this.#hasGrant ? ['renew', `${this.id}`, `${ttl}`, ...this.#renewalArguments()] : void done()),
+      answered: (reply: RenewReply, sentAt) => {
+        if (typeof reply !== 'number' || reply === 0) this.#lost(reply);
+        else if (this.state === 'granted') this.#granted(reply, sentAt);
+        done();
+      },
+      failed,
     });
   }
 
-  #renewalArguments(): (string | number)[] {
-    if (this.#turn) return [0, this.#turn];
-    return this.keepUntil ? [this.keepFor] : [];
+  /** Whether it has a grant to renew. A lease is no longer its own. */
+  get #hasGrant(): boolean {
+    return this.state === 'granted' && !this.#lease?.confirmed;
   }
 
-  #held(token: number, since: number): void {
-    this.#token = token;
-    this.#expiry = Math.max(this.#expiry, since + this.request.ttl);
-    this.observer.held(token, since, this.request.ttl);
-  }
-
-  #renewed(reply: RenewReply, sentAt: number): void {
-    if (typeof reply !== 'number') this.observer.lost('revoked');
-    else if (reply > 0) this.#held(reply, sentAt);
-    else if (!this.#isGivingUp) this.observer.lost();
-  }
-
-  #end(): void {
-    this.state = 'released';
-    this.#leaveRoom();
-    this.host.untrack(this, this.#lease ? Infinity : this.kept ? this.keepFor : 0);
-  }
-
-  #sendAcquire(isRecheck: boolean, priority?: 'repeat'): void {
-    this.#asksInFlight++;
+  #sendAcquire(reason: AskReason | undefined): void {
+    const isRecheck = reason === 'recheck';
     let sentIn = 0;
-    this.host.runner.send(this.lock, {
-      priority,
-      helpers: this.found && this.host.runner.withResult(this.lock),
+    this.#asksInFlight++;
+    this.host.topology.send({
+      key: this.lock,
+      helper: this.found && 'result',
+      priority: reason === 'repeat' ? reason : 'usual',
       grantsNothing: this.found && isFound,
       encode: () => {
         sentIn = this.host.epochs;
         return this.state === 'asking' ? this.#acquireStep(isRecheck) : undefined;
       },
-      answered: (reply, sentAt) => {
+      answered: (reply: AcquireReply, sentAt) => {
         this.#asksInFlight--;
         // The answer may be that of a master that has been replaced since.
         if (sentIn !== this.host.epochs && this.state === 'asking') this.ask();
-        else this.#acquired(reply as AcquireReply, sentAt, isRecheck);
+        else this.#acquired(reply, sentAt, isRecheck);
       },
       failed: (error, since) => {
         this.#asksInFlight--;
@@ -269,11 +225,10 @@ export class RedisTicket extends TicketBase implements Waiter {
     });
   }
 
-  #acquireStep(isRecheck: boolean): (string | number)[] {
+  #acquireStep(isRecheck: boolean): StepArgs {
     const { ttl, kind, limit, queue } = this.request;
     this.#firstSentAt ??= performance.now();
-    this.#timesSent++;
-    this.#needsRelease = true;
+    this.#asksToUndo++;
     if (this.found) return ['resultOrLock', `${this.id}`, `${ttl}`];
     const seenFor = queue ? Math.max(ttl, this.#room?.seenFor ?? 0) : 0;
     const pollFor = queue ? this.host.rooms.pollFor(this.lock) : 0;
@@ -284,7 +239,7 @@ export class RedisTicket extends TicketBase implements Waiter {
   }
 
   #acquired(reply: AcquireReply, sentAt: number, isRecheck: boolean): void {
-    const { rooms } = this.host;
+    const { rooms, topology } = this.host;
     if (typeof reply === 'number') {
       if (this.state === 'asking') {
         this.#outOfQueue = this.#asksInFlight === 0;
@@ -300,14 +255,14 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (reply[0] === 'closed') return this.waitForOpening(this.host.closedFor(this.lock));
     if (reply[0] === 'busy' || reply[0] === 'found') {
       this.state = 'denied';
-      // A copy that was sent on an earlier connection may yet be granted.
-      this.#needsRelease = this.#timesSent > 1;
+      // This request has left nothing, but a copy that was sent on an earlier connection may yet be granted.
+      this.#asksToUndo--;
       return reply[0] === 'found' ? this.found!(JSON.parse(reply[1])) : this.observer.busy();
     }
     this.#granted(reply[1], sentAt);
     if (!isRecheck) return;
     // A recheck has found the grant, so its message may have been lost, and those of other waiters too.
-    this.host.topology.serverOf(this.lock)?.checkListener();
+    topology.serverOf(this.lock)?.listener.suspect();
     if (this.request.kind !== 'exclusive') rooms.find(this.lock)?.recheckFurther();
   }
 
@@ -316,7 +271,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     const { rooms } = this.host;
     const waits = this.state === 'asking';
     const room = waits ? (this.#room ??= rooms.open(this.lock)) : rooms.find(this.lock);
-    if (sweepFrom >= 0) this.host.sweep(this.lock, sweepFrom);
+    this.#sweep(sweepFrom);
     if (room) {
       if (status === 'joined') room.rejoin();
       if (waits) room.seenFor = Math.max(room.seenFor, this.request.ttl);
@@ -328,16 +283,36 @@ export class RedisTicket extends TicketBase implements Waiter {
     this.observer.busy();
   }
 
+  /** Goes on clearing dead waiters from a long queue, behind the score `from`, which is -1 at its end. */
+  #sweep(from: number): void {
+    if (from < 0) return;
+    const swept = this.host.topology.run<number>(this.lock, ['sweep', from], { unconfirmed: true });
+    swept.then((onward) => this.#sweep(onward), ignore);
+  }
+
+  /** The lock is granted, or renewed. */
   #granted(token: number, since: number): void {
     this.state = 'granted';
+    this.#token = token;
     this.#leaveRoom();
-    this.#held(token, since);
+    this.observer.held(token, since, this.request.ttl);
+  }
+
+  #lost(reply: RenewReply = 0): void {
+    if (this.state !== 'granted') return;
+    if (typeof reply !== 'number') this.observer.lost('revoked');
+    else if (!this.#isGivingUp) this.observer.lost();
+  }
+
+  #end(): void {
+    this.state = 'released';
+    this.#leaveRoom();
+    const keptFor = this.kept ? this.keepFor : 0;
+    this.host.untrack(this, this.#lease ? Infinity : keptFor);
   }
 
   #leaveRoom(): void {
-    if (!this.#room) return;
-    this.#room.line.leave(this.#place!);
-    this.#room.closeIfEmpty();
+    this.#room?.leave(this.#place!);
     this.#room = undefined;
   }
 
@@ -346,40 +321,47 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (this.#releaseAnswered) this.#sendRelease(ignore, ignore);
   }
 
-  #sendRelease(done: (answer?: 'gone') => void, failed: (error: BackendUnavailableError) => void): void {
-    const isFirst = !this.#releaseSent;
-    this.#releaseSent = true;
-    this.host.runner.send(this.lock, {
+  #sendRelease(done: (answer?: 'gone') => void, failed: Step['failed']): void {
+    const expectsGrant = this.#token > 0 && !this.#isGivingUp;
+    this.#isGivingUp = true;
+    this.host.topology.send({
+      key: this.lock,
       unconfirmed: true,
       priority: 'release',
       encode: () => {
         const step = [this.#turn ? 'endTurn' : 'release', `${this.id}`];
         return this.#outOfQueue && !this.kept ? step : [...step, ...this.#releaseArguments()];
       },
-      answered: (reply, _, repeated) => {
-        this.#releaseAnswered = true;
-        const isGone = (reply as number) & NO_GRANT && isFirst && !repeated && this.#token > 0 && !this.#isGivingUp;
-        const answer = isGone ? 'gone' : undefined;
-        if ((reply as number) & UNFINISHED) this.#sendRelease(() => done(answer), failed);
-        else done(answer);
+      answered: (reply: number, _, repeated) => {
+        const isGone = expectsGrant && !repeated && reply & NO_GRANT;
+        this.#released(reply, isGone ? () => done('gone') : done, failed);
       },
       failed: (error) => (this.isReleaseWorthRepeating() ? failed(error) : done()),
     });
   }
 
-  #releaseArguments(): (string | number)[] {
-    const { ttl, kind, limit } = this.request;
-    return [this.kept ? this.keepFor : 0, `${ttl}`, kind, `${limit}`];
+  /** A release that has stopped to let other scripts in is sent again, until it has handed the lock on. */
+  #released(reply: number, done: () => void, failed: Step['failed']): void {
+    this.#releaseAnswered = true;
+    if (reply & UNFINISHED) this.#sendRelease(done, failed);
+    else done();
   }
 
   /** Nobody was given that lease, so nobody else would end it. */
   async #endUnconfirmedLease(): Promise<void> {
-    try {
-      await this.host.runner.run(this.lock, ['changeLease', `${this.#token}`, this.#lease!.secret, 0], {
-        unconfirmed: true,
-      });
-    } catch (error) {
+    const step = ['changeLease', `${this.#token}`, this.#lease!.secret, 0];
+    await this.host.topology.run(this.lock, step, { unconfirmed: true }).catch((error: unknown) => {
       if (this.isReleaseWorthRepeating()) throw error;
-    }
+    });
+  }
+
+  #renewalArguments(): StepArgs {
+    if (this.#turn) return [0, this.#turn];
+    return this.keepUntil ? [this.keepFor] : [];
+  }
+
+  #releaseArguments(): StepArgs {
+    const { ttl, kind, limit } = this.request;
+    return [this.kept ? this.keepFor : 0, `${ttl}`, kind, `${limit}`];
   }
 }

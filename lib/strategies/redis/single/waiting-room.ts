@@ -1,14 +1,17 @@
-import { LinkedQueue } from '../../../core/linked-queue.js';
+import { LinkedQueue, type QueueItem } from '../../../core/linked-queue.js';
 import { pollInterval, recheckInterval, RecheckTimer } from '../rechecks.js';
 import { POLL_GRACE } from './lock-steps.lua.js';
 import type { Topology } from './topology.js';
 
+/**
+ * Why a request is sent again. A `recheck` is the periodic one, which doesn't expect news. A `repeat` comes along with many
+ * others, and so goes behind the requests of new calls.
+ */
+export type AskReason = 'recheck' | 'repeat';
+
 /** What the room needs of a waiter. */
 export interface Waiter {
-  /** Sends its request. A recheck is the periodic one, which doesn't expect news. */
-  ask(isRecheck: boolean): void;
-  /** Repeats its request along with many others, and so behind the requests of new calls. */
-  askAgain(): void;
+  ask(reason: AskReason): void;
 }
 
 /** The rooms of all locks that this process waits for. */
@@ -28,18 +31,10 @@ export class WaitingRooms {
     return room;
   }
 
-  get pollInterval(): number {
-    return pollInterval(this.byLock.size);
-  }
-
-  get recheckInterval(): number {
-    return recheckInterval(this.byLock.size);
-  }
-
   /** For how long the server is to keep this process's turn on `lock` until it polls, or 0 if it can be woken. */
   pollFor(lock: string): number {
-    const polls = this.topology.serverOf(lock)?.wakeUps === false || this.find(lock)?.unheard;
-    return polls ? Math.ceil(Math.max(POLL_GRACE, 3 * this.pollInterval)) : 0;
+    const polls = this.topology.serverOf(lock)?.listener.working === false || this.find(lock)?.unheard;
+    return polls ? Math.ceil(Math.max(POLL_GRACE, 3 * pollInterval(this.byLock.size))) : 0;
   }
 
   close(): void {
@@ -67,8 +62,8 @@ export class WaitingRoom {
   ) {}
 
   recheckWithin(ms: number): void {
-    const { rooms } = this;
-    const interval = rooms.pollFor(this.lock) > 0 ? rooms.pollInterval : rooms.recheckInterval;
+    const locks = this.rooms.byLock.size;
+    const interval = this.rooms.pollFor(this.lock) > 0 ? pollInterval(locks) : recheckInterval(locks);
     this.#timer.within(Math.min(ms, interval, this.seenFor / 3 || Infinity), this.#recheck);
   }
 
@@ -80,10 +75,11 @@ export class WaitingRoom {
 
   /** The server had dropped this process from the queue, so everyone joins again, in order. */
   rejoin(): void {
-    for (const waiter of this.line.toArray()) waiter.askAgain();
+    for (const waiter of this.line.toArray()) waiter.ask('repeat');
   }
 
-  closeIfEmpty(): void {
+  leave(place: QueueItem<Waiter>): void {
+    this.line.leave(place);
     if (this.line.size === 0) this.close();
   }
 
@@ -96,9 +92,10 @@ export class WaitingRoom {
     if (!this.line.first) return this.close();
     this.recheckWithin(Infinity);
     for (const waiter of this.#nextAskers > 1 ? this.line.toArray().slice(0, this.#nextAskers) : [this.line.first])
-      waiter.ask(true);
+      waiter.ask('recheck');
     this.#nextAskers = 1;
     // Rechecks are now too far apart to make up for a dead listener, so it is tested itself.
-    if (this.rooms.recheckInterval > recheckInterval(1)) this.rooms.topology.serverOf(this.lock)?.checkListener();
+    const { byLock, topology } = this.rooms;
+    if (recheckInterval(byLock.size) > recheckInterval(1)) topology.serverOf(this.lock)?.listener.suspect();
   };
 }

@@ -1,8 +1,9 @@
 import { randomUUID } from 'node:crypto';
 import { beforeAll, describe, expect, test } from '@jest/globals';
 import { Redis } from 'ioredis';
-import type { Step } from '../../../../lib/strategies/redis/connection/script.js';
 import { ServerConnection } from '../../../../lib/strategies/redis/connection/server-connection.js';
+import type { Step } from '../../../../lib/strategies/redis/connection/step-queue.js';
+import { Names } from '../../../../lib/strategies/redis/names.js';
 import { onCleanup } from '../../../support/cleanup.js';
 import { Proxy } from '../../../support/proxy.js';
 import { RedisServer } from '../../../support/redis-server.js';
@@ -11,7 +12,7 @@ import { hangUp } from './support.js';
 
 /** Adds each step's name to a list, in the order in which the server runs them. */
 const SCRIPT = `local replies = {}
-for index, step in ipairs(cjson.decode(ARGV[1])) do replies[index] = redis.call('RPUSH', KEYS[1], step[1]) end
+for index, step in ipairs(cjson.decode(ARGV[1])) do replies[index] = redis.call('RPUSH', KEYS[2], step[1]) end
 return replies`;
 
 let server: RedisServer;
@@ -23,19 +24,17 @@ async function connect(url: string) {
   const states: boolean[] = [];
   const connection = new ServerConnection(new Redis(url, { lazyConnect: true }), {
     script: SCRIPT,
-    args: [],
-    channel: name,
-    minReplicas: 0,
+    names: new Names('', name, undefined),
     onMessage() {},
-    onChange: ({ wakeUps }) => void (states.at(-1) === wakeUps || states.push(wakeUps)),
+    onChange: ({ listener: { working } }) => void (states.at(-1) === working || states.push(working)),
     onNoWakeUps: ({ message, remedy }) => void warnings.push(`${message} ${remedy}`),
   });
   onCleanup(() => connection.close());
   await until(() => !connection.problem);
-  states.splice(0, Infinity, connection.wakeUps);
+  states.splice(0, Infinity, connection.listener.working);
   const send = (word: string, traits: Partial<Step> = {}) =>
     new Promise((answered, failed) =>
-      connection.send({ key: name, counter: name, encode: () => [word], answered, failed, ...traits }),
+      connection.send({ key: name, encode: () => [word], answered, failed, ...traits }),
     );
   return { connection, send, warnings, states, name };
 }
@@ -77,7 +76,7 @@ describe('wake-ups', () => {
     const proxy = await Proxy.start(server.port);
     const [suspicious, idle] = [await connect(proxy.url), await connect(proxy.url)];
     expect(proxy.dropListeners()).toBe(2);
-    await until(() => (suspicious.connection.checkListener(), suspicious.states.length === 3));
+    await until(() => (suspicious.connection.listener.suspect(), suspicious.states.length === 3));
     expect(idle.states).toEqual([true]);
     await until(() => idle.states.length === 3);
     for (const { states, warnings } of [suspicious, idle])
@@ -90,7 +89,7 @@ describe('wake-ups', () => {
     ['channels are denied', ['--user', 'default', 'on', 'nopass', '~*', '+@all', 'resetchannels'], /NOPERM/],
   ])('are known not to arrive where %s, and steps still run', async (_, flags, reason) => {
     const { connection, warnings, send } = await connect((await RedisServer.start(...flags)).url);
-    expect(connection.wakeUps).toBe(false);
+    expect(connection.listener.working).toBe(false);
     expect(warnings[0]).toMatch(reason);
     expect(await send('step')).toBe(1);
   });
@@ -102,7 +101,7 @@ describe('wake-ups', () => {
     proxy.targetPort = (await RedisServer.start()).port;
     proxy.connections.find(({ listens }) => listens)!.close();
     await until(() => warnings.length > 0);
-    expect([connection.wakeUps, warnings[0]]).toEqual([false, expect.stringContaining('did not arrive')]);
+    expect([connection.listener.working, warnings[0]]).toEqual([false, expect.stringContaining('did not arrive')]);
   });
 
   test("work once the warning's advice is followed", async () => {
@@ -111,6 +110,6 @@ describe('wake-ups', () => {
     expect(warnings[0]).toContain('allow SUBSCRIBE and PUBLISH');
     await own.admin.acl('SETUSER', 'default', '+publish');
     await hangUp(own);
-    await until(() => connection.wakeUps);
+    await until(() => connection.listener.working);
   });
 });

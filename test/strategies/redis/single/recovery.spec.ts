@@ -174,6 +174,7 @@ describe('after a flush', () => {
     const request = { key: 'key', kind: 'exclusive', limit: 1, ttl: 60_000, queue: true } as const;
     const ticket = app.backend.request(request, {
       held: (token) => tokens.push(token),
+      holds: () => true,
       busy() {},
       lost() {},
       failed() {},
