@@ -18,6 +18,13 @@ export interface Grant {
   readonly token: number;
 }
 
+/** What has to be read before a hold is made: the server's clock, and the data of the lock's path. */
+export interface Site {
+  readonly lock: string;
+  readonly lockData: string;
+  readonly now: number;
+}
+
 /**
  * Serves `holdAtLeast` and leases. A hold is a persistent node in a lock's queue, so it outlasts its session and someone has to
  * remove it: the process that made it, the next of our requests for the key, or else any process's sweep, which finds it
@@ -36,10 +43,16 @@ export class Holds {
 
   /** Keeps the holder's place for `ms`, and gives the hold's path. If the grant is gone or revoked, nothing is kept. */
   async add({ lock, node, token }: Grant, ms: number, data: string): Promise<string | undefined> {
-    const [hold, own] = await this.place(lock, node, ms, data, () => this.tree.get(`${lock}/${node.name}`));
+    const site = await this.readSite(lock);
+    const [hold, own] = await this.place(site, node, ms, data, () => this.tree.get(`${lock}/${node.name}`));
     if (own?.stat.czxid === token && !parseData(own.data).revoked) return hold;
     await this.remove(hold);
     return undefined;
+  }
+
+  async readSite(lock: string): Promise<Site> {
+    const [now, stored] = await Promise.all([this.home.now(), this.tree.get(lock)]);
+    return { lock, lockData: stored?.data ?? '', now };
   }
 
   /**
@@ -47,14 +60,13 @@ export class Holds {
    * has to find out: its request is sent right behind ours.
    */
   async place<T>(
-    lock: string,
+    { lock, lockData, now }: Site,
     beside: LockNode,
     ms: number,
     data: string,
     check: (name: string) => Promise<T>,
   ): Promise<[hold: string, checked: T]> {
     const { tree } = this;
-    const [now, parent] = await Promise.all([this.home.now(), tree.get(lock)]);
     const name = holdName(randomUUID(), now + Math.ceil(ms) + 1, beside); // The server's clock is rounded down.
     const [hold, entry] = [`${lock}/${name}`, `${this.#index}/${indexEntryOf(name)}`];
     // The entry comes first, so that no hold is ever without one.
@@ -64,7 +76,7 @@ export class Holds {
       this.#indexExists && tree.create(entry, hold),
       tree.create(hold, data),
       // Raising the version tells waiters that listed the queue earlier to list it again.
-      tree.set(lock, parent?.data ?? ''),
+      tree.set(lock, lockData),
       check(name),
     ]);
     if (indexed === undefined) await tree.ensure(entry, hold);

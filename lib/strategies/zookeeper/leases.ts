@@ -1,8 +1,7 @@
 import type { Leases } from '../../core/strategy.js';
 import type { Tree } from './client/tree.js';
-import type { Home } from './home.js';
 import { describeLease, type LockNode, lockPathOf, type NodeData, parseData, parseQueue } from './names.js';
-import type { Holds } from './holds.js';
+import type { Holds, Site } from './holds.js';
 import type { ZooKeeperTicket } from './queue/ticket.js';
 
 /** A lease's node goes through these versions. Each step is a versioned write, so of two rival changes only one succeeds. */
@@ -28,7 +27,6 @@ export class ZooKeeperLeases implements Leases {
   constructor(
     private readonly tree: Tree,
     private readonly root: string,
-    private readonly home: Home,
     private readonly holds: Holds,
   ) {}
 
@@ -44,19 +42,21 @@ export class ZooKeeperLeases implements Leases {
     });
   }
 
+  /** An extension takes four round trips. Keep them few: in an overloaded process each one waits behind hundreds of requests. */
   async change(key: string, token: number, secretHash: string | undefined, ms: number): Promise<boolean> {
+    const { tree } = this;
     const lock = lockPathOf(this.root, key);
+    const needsOtherSecret = ({ data }: LeaseNode): boolean => (data.secretHash ?? secretHash) !== secretHash;
     for (let lastSeen = ''; ;) {
-      const [now, nodes] = await Promise.all([this.home.now(), this.#read(lock, token)]);
+      const names = await tree.upToDate(() => tree.list(lock));
+      const [site, nodes] = await Promise.all([this.holds.readSite(lock), this.#read(lock, names, token)]);
+      if (!nodes) continue;
       const current = nodes.find(({ version }) => version === CURRENT);
-      const needsOtherSecret = ({ data }: LeaseNode): boolean => (data.secretHash ?? secretHash) !== secretHash;
       if ((current ? [current] : nodes).some(needsOtherSecret)) return false;
-      if (current && current.node.until! <= now) return false;
       if (current) {
-        const changed = ms > 0 ? await this.#replace(lock, current, ms) : await this.tree.delete(current.path, CURRENT);
-        if (!changed) continue;
-        await this.#remove(nodes);
-        return true;
+        if (current.node.until! <= site.now) return false;
+        if (await (ms > 0 ? this.#replace(site, current, nodes, ms) : this.#end(current, nodes))) return true;
+        continue;
       }
       // Another change may be under way, or its process may have died. The lease is over once nothing moves any more.
       const seen = nodes.map(({ path, version }) => `${path} ${version}`).join();
@@ -66,18 +66,27 @@ export class ZooKeeperLeases implements Leases {
     }
   }
 
-  async #replace(lock: string, { path, node, data }: LeaseNode, ms: number): Promise<boolean> {
+  /** False if a rival change came first. */
+  async #replace(site: Site, { path, node, data }: LeaseNode, old: LeaseNode[], ms: number): Promise<boolean> {
     const { tree } = this;
-    const [hold, replaced] = await this.holds.place(lock, node, ms, describeLease(data), (name) =>
+    const [hold, replaced] = await this.holds.place(site, node, ms, describeLease(data), (name) =>
       tree.set(path, describeLease(data, name), CURRENT),
     );
     // A write that was repeated after a disconnect fails on its own success.
-    if (replaced || `${lock}/${parseData((await tree.get(path))?.data ?? '').next}` === hold) {
-      await this.#confirm(hold, data);
+    if (replaced || `${site.lock}/${parseData((await tree.get(path))?.data ?? '').next}` === hold) {
+      // The server applies these in order, so the old nodes go only after the new one is current.
+      await Promise.all([this.#confirm(hold, data), this.#remove(old)]);
       return true;
     }
     if (await tree.delete(hold, PROPOSED)) await this.holds.remove(hold);
     return false;
+  }
+
+  /** False if a rival change came first. */
+  async #end(current: LeaseNode, nodes: LeaseNode[]): Promise<boolean> {
+    const ended = await this.tree.delete(current.path, CURRENT);
+    if (ended) await this.#remove(nodes);
+    return ended;
   }
 
   #confirm(hold: string, data: NodeData): Promise<unknown> {
@@ -88,11 +97,11 @@ export class ZooKeeperLeases implements Leases {
     return Promise.all(nodes.map(({ path }) => this.holds.remove(path)));
   }
 
-  async #read(lock: string, token: number): Promise<LeaseNode[]> {
-    const holds = parseQueue(await this.tree.list(lock)).filter(({ until }) => until !== undefined);
+  /** Reads the lease's nodes among `names`. If a hold has gone it gives nothing, since the listing may have missed a successor. */
+  async #read(lock: string, names: string[], token: number): Promise<LeaseNode[] | undefined> {
+    const holds = parseQueue(names).filter(({ until }) => until !== undefined);
     const stored = await Promise.all(holds.map(({ name }) => this.tree.get(`${lock}/${name}`)));
-    // One that has gone may have a successor that the listing missed.
-    if (stored.includes(undefined)) return this.#read(lock, token);
+    if (stored.includes(undefined)) return undefined;
     return holds.flatMap((node, index) => {
       const [{ version }, data] = [stored[index]!.stat, parseData(stored[index]!.data)];
       return data.lease && data.fencingToken === token ? { path: `${lock}/${node.name}`, node, version, data } : [];

@@ -46,7 +46,7 @@ export class ZooKeeperBackend implements Backend {
     this.#tree = this.#pool.main.tree;
     this.#home = new Home(this.#tree, home, fallbackHome);
     this.#holds = new Holds(this.#tree, this.#home);
-    this.leases = new ZooKeeperLeases(this.#tree, root, this.#home, this.#holds);
+    this.leases = new ZooKeeperLeases(this.#tree, root, this.#holds);
     this.operating = new ZooKeeperOperating(this.#tree, root, this.#home, this.#holds, backlogOf);
   }
 

@@ -65,6 +65,27 @@ describe('a lease', () => {
     expect(waiter.heard).toEqual(['busy']);
   });
 
+  it('is extended in four round trips, each of which waits behind all that an overloaded process has sent', async () => {
+    const [backend, key] = [await open(), newKey()];
+    const token = await lease(backend, key);
+    let roundTrips = 0;
+    for (const method of ['create', 'list', 'get', 'set', 'delete'] as const) {
+      spyOn(method, (original: any, ...args: unknown[]) => {
+        const ordinal = roundTrips + 1;
+        const counted =
+          (reply: Function) =>
+          (...answer: unknown[]) => {
+            roundTrips = ordinal;
+            reply(...answer);
+          };
+        original(...args.map((arg) => (typeof arg === 'function' ? counted(arg) : arg)));
+      });
+    }
+    expect(await change(backend, key, token, LONG)).toBe(true);
+    expect(roundTrips).toBe(4);
+    expect(await nodes(key)).toHaveLength(1);
+  });
+
   it('needs no secret if it was stored without one, also after an extension that gave one', async () => {
     const [backend, key] = [await open(), newKey()];
     const path = `/locks/${key}/_c_${'0'.repeat(36)}-until${Date.now() + LONG}-lock-0000000000`;
