@@ -1,6 +1,7 @@
 import { randomUUID } from 'node:crypto';
 import { posix } from 'node:path';
-import { clearTimeout, setTimeout } from '../shared/real-time.js';
+import { ignore } from '../../core/caught.js';
+import { realTimer } from '../shared/real-time.js';
 import type { Tree } from './client/tree.js';
 import type { Home } from './home.js';
 import { holdName, indexEntryOf, type LockNode, parseData } from './names.js';
@@ -31,8 +32,8 @@ export interface Site {
  * through an index. No hold's name is ever used twice, so removing one twice is harmless.
  */
 export class Holds {
-  /** Each hold's timer is under its path, and the sweep's is under the path of the index. */
-  readonly #timers = new Map<string, NodeJS.Timeout>();
+  /** What cancels each timer: a hold's is under its path, and the sweep's is under the path of the index. */
+  readonly #timers = new Map<string, () => void>();
   #indexExists = false;
   #closed = false;
 
@@ -86,7 +87,7 @@ export class Holds {
 
   /** Tells whether the hold was still there. */
   async remove(hold: string): Promise<boolean> {
-    clearTimeout(this.#timers.get(hold));
+    this.#timers.get(hold)?.();
     this.#timers.delete(hold);
     const [removed] = await Promise.all([
       this.tree.delete(hold),
@@ -110,7 +111,7 @@ export class Holds {
 
   close(): void {
     this.#closed = true;
-    for (const timer of this.#timers.values()) clearTimeout(timer);
+    for (const cancel of this.#timers.values()) cancel();
   }
 
   get #index(): string {
@@ -137,9 +138,7 @@ export class Holds {
   #after(path: string, ms: number, work: () => Promise<unknown>): void {
     // A later sweep removes a hold that outlasts a timer, and one that an outage has left behind.
     if (this.#closed || ms > LONGEST_TIMER) return;
-    this.#timers.set(
-      path,
-      setTimeout(() => void work().catch(() => {}), ms),
-    );
+    const cancel = realTimer(ms, () => void work().catch(ignore));
+    this.#timers.set(path, cancel);
   }
 }

@@ -1,16 +1,12 @@
-import type { Finding, RecordChange } from '../../core/strategy.js';
-import { findingsOf } from '../shared/findings.js';
-import { NO_NODE } from './client/connection.js';
-import type { Stat } from './client/driver.js';
-import type { Tree } from './client/tree.js';
+import type { RecordChange } from '../../core/strategy.js';
+import { inBatches, type Tree } from './client/tree.js';
+import { decode } from './names.js';
 
 /** The node that has all but the locks: the records of worker slots and of scheduled jobs, and the index of holds. */
 export class Home {
   constructor(
     private readonly tree: Tree,
-    public path: string,
-    /** Where it goes if its usual place is closed to this client. */
-    private readonly fallback: string,
+    readonly path: string,
   ) {}
 
   /** The server's clock, which shows only in the time of a write. The write also brings a lagging server up to date. */
@@ -34,30 +30,14 @@ export class Home {
     }
   }
 
-  /** Moves to the fallback if this client may not create the usual node, or if an earlier client has moved there. */
-  async settle(): Promise<Finding[]> {
-    const { path: usual, fallback } = this;
-    const [moved, usualExists] = await Promise.all([this.#exists(fallback), this.#exists(usual)]);
-    if (!moved && (usualExists || (await this.#creates(usual)) || !(await this.#creates(fallback)))) return [];
-    this.path = fallback;
-    if (moved && !usualExists) return [];
-    const message =
-      `Worker ids are kept in ${fallback}, since ${usual} could not be created. Ids are unique only among ` +
-      'instances that have the same root.';
-    const remedy = 'To share them more widely, use a chroot in connect instead of root.';
-    return [findingsOf('worker slots')('warning', message, remedy)];
-  }
-
-  async #exists(path: string): Promise<boolean> {
-    const [code] = await this.tree.session.call<[Stat]>((to, reply) => to.stat(path, reply));
-    return code !== NO_NODE;
-  }
-
-  /** False for a refusal. */
-  #creates(path: string): Promise<boolean> {
-    return this.tree.ensure(path).then(
-      () => true,
-      (error: unknown) => (error === this.tree.session.outage ? Promise.reject(error) : false),
-    );
+  /** The records that are in `folder` below the home, by their keys. */
+  async list(folder: string): Promise<Map<string, string>> {
+    const [tree, path] = [this.tree, `${this.path}/${folder}`];
+    const records = new Map<string, string>();
+    await inBatches(await tree.upToDate(() => tree.list(path)), async (name) => {
+      const [key, record] = [decode(name), await tree.get(`${path}/${name}`)];
+      if (key !== undefined && record) records.set(key, record.data);
+    });
+    return records;
   }
 }

@@ -21,9 +21,6 @@ interface LeaseNode {
  * A proposed node may have come too late to keep a rival out, so it is never taken for the lease.
  */
 export class ZooKeeperLeases implements Leases {
-  /** The grants that `make` has been called for. */
-  readonly #begun = new WeakSet<ZooKeeperTicket>();
-
   constructor(
     private readonly tree: Tree,
     private readonly root: string,
@@ -31,9 +28,7 @@ export class ZooKeeperLeases implements Leases {
   ) {}
 
   make(holder: ZooKeeperTicket, secretHash: string, ms: number): Promise<boolean> {
-    const repeated = this.#begun.has(holder);
-    this.#begun.add(holder);
-    return holder.keepWith(async (grant) => {
+    return holder.keepWith(async (grant, repeated) => {
       if (repeated && (await this.change(holder.request.key, grant.token, secretHash, ms))) return true;
       const data = { fencingToken: grant.token, secretHash };
       const hold = await this.holds.add(grant, ms, describeLease(data));

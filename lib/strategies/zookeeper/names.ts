@@ -34,13 +34,18 @@ export function decode(step: string): string | undefined {
   }
 }
 
-/** Where the lock queues are, and where the rest is. No key's step begins with `%n`, so the fallback is no lock's path. */
-export function pathsFor(
-  { chroot, root: chosen }: { chroot: string; root: string | undefined },
-  namespace: string | undefined,
-): { root: string; home: string; fallbackHome: string } {
+export interface Paths {
+  /** Where the lock queues are. It is empty for the top of the tree. */
+  readonly root: string;
+  /** Where the rest is. */
+  readonly home: string;
+  /** Where the rest is if `home` can't be created. No key's step begins with `%n`, so this is no lock's path. */
+  readonly fallbackHome: string;
+}
+
+export function pathsFor(chroot: string, chosenRoot: string | undefined, namespace: string | undefined): Paths {
   const step = namespace === undefined ? '' : `/${encode(namespace)}`;
-  const root = chroot + (chosen ?? `${step}/locks`);
+  const root = chroot + (chosenRoot ?? `${step}/locks`);
   return {
     root,
     home: `${chroot}${step}/nestjs-distributed`,
@@ -73,7 +78,8 @@ const LAST_SEQUENCE = 2 ** 31 - 1;
 
 /** The name of a request's node, to which the server adds the sequence number. */
 export function requestStem(uuid: string, { kind, limit }: LockRequest): string {
-  return `_c_${uuid}-${kind === 'exclusive' ? '' : kind === 'shared' ? 'shared-' : `limit${limit}-`}lock-`;
+  if (kind === 'exclusive') return `_c_${uuid}-lock-`;
+  return kind === 'shared' ? `_c_${uuid}-shared-lock-` : `_c_${uuid}-limit${limit}-lock-`;
 }
 
 /** What a request's node adds to a listing: its name, and four bytes that give the name's length. */
@@ -81,13 +87,9 @@ export function listedBytes(request: LockRequest): number {
   return requestStem('', request).length + UUID_LENGTH + SEQUENCE_DIGITS + 4;
 }
 
-function nodeName(stem: string, sequence: number): string {
-  return stem + String(sequence).padStart(SEQUENCE_DIGITS, '0');
-}
-
 /** A hold has its holder's sequence number, and so its place in the queue, for Curator too. */
 export function holdName(uuid: string, until: number, holder: LockNode): string {
-  return nodeName(`_c_${uuid}-until${until}-lock-`, holder.sequence);
+  return `_c_${uuid}-until${until}-lock-${holder.name.slice(-SEQUENCE_DIGITS)}`;
 }
 
 /** The name of a hold's entry in the index. */

@@ -22,9 +22,6 @@ interface Holder extends Place {
 
 /** Reads who holds keys, and revokes them. */
 export class ZooKeeperOperating implements Operating {
-  /** What start-up has warned about. */
-  warnings: readonly Finding[] = [];
-
   constructor(
     private readonly tree: Tree,
     private readonly root: string,
@@ -32,6 +29,8 @@ export class ZooKeeperOperating implements Operating {
     private readonly holds: Holds,
     /** How many requests for a key wait in this process, with no node. */
     private readonly backlogOf: (key: string) => number,
+    /** What start-up has warned about. */
+    private readonly warnings: readonly Finding[],
   ) {}
 
   inspect(key: string): Promise<LockState> {

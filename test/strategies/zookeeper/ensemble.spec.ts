@@ -24,7 +24,7 @@ it('loses no lock and no place in the queue to a leader election', async () => {
   expect(queue.map(({ token }) => token)).toEqual(queue.map(({ token }) => token).sort((x, y) => x - y));
 });
 
-it('moves away from a server that has frozen before its lease runs out', async () => {
+it('moves away from a server that has frozen before its grant runs out', async () => {
   const followers = await ensemble.followers();
   const backend = await connect({ connect: followers.map((each) => each.connect).join(), sessionTimeout: 9000 });
   const holder = await hold(backend, newKey());

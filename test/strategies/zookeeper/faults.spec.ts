@@ -196,7 +196,7 @@ describe('an outage', () => {
 });
 
 describe('the session', () => {
-  it('is the lease, as the server granted it and whatever ttl one lock asks for', async () => {
+  it('is what a lock lasts, as the server granted it and whatever ttl one lock asks for', async () => {
     const backend = await open(120_000);
     expect((await hold(backend, newKey(), { ttl: 500 })).duration).toBe(60_000);
     expect(backend.logs).toEqual([expect.stringContaining('granted a session timeout of 60000 ms, not 120000 ms')]);
@@ -207,7 +207,7 @@ describe('the session', () => {
     expect((await hold(backend, newKey())).duration).toBe(7000);
   });
 
-  it('counts a lease from before the request that proves it', async () => {
+  it('counts a grant from before the request that proves it', async () => {
     const { backend, proxy } = await connectByProxy(server, { sessionTimeout: 6000 });
     const holder = await hold(backend, newKey());
     await holder.renew();

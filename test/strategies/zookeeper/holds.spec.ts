@@ -70,6 +70,19 @@ it('ends for a waiter, though the process that made it is gone', async () => {
   for (const reader of readers) expect((await reader.hears('held')).grantedAt - start).toBeGreaterThanOrEqual(700);
 });
 
+it('ends for a waiter that has been through an outage meanwhile', async () => {
+  const [a, { backend: b, proxy }, key] = [await open(), await connectByProxy(server), newKey()];
+  const holder = await hold(a, key);
+  const start = performance.now();
+  await holder.ticket.keep(4000);
+  await a.close();
+  const waiter = await wait(b, key);
+  proxy.drop();
+  await waiter.hears('failed');
+  proxy.heal();
+  expect((await waiter.hears('held')).grantedAt - start).toBeGreaterThanOrEqual(4000);
+});
+
 it('is removed by the process that made it', async () => {
   const holder = await hold(await open('own'), 'job');
   await holder.ticket.keep(100);

@@ -132,10 +132,9 @@ export function take(backend: Backend, key: string, request: Partial<LockRequest
 /** A client for looking at the server's nodes and changing them. */
 export async function operator(options: ZooKeeperOptions) {
   const ignore = () => {};
-  const listener = { connected: ignore, unreachable: ignore, expired: ignore, watched: ignore };
   const settings = readOptions(options);
   const [addresses, logger] = [new Addresses(settings.servers), { log: ignore, warn: ignore }];
-  const session = new Session({ driver: await loadDriver(), settings, addresses, timeout: 60_000, logger }, listener);
+  const session = new Session({ driver: await loadDriver(), settings, addresses, timeout: 60_000, logger });
   onCleanup(() => session.close());
   await until(() => session.connection);
   return new Tree(session, new Access(undefined));

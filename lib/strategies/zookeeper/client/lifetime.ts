@@ -14,7 +14,7 @@ const LONGEST_BEAT = 250;
  */
 export class Lifetime {
   /** The session lives for `duration` from here. */
-  since = -Infinity;
+  since: number;
   readonly duration: number;
   /** The time between heartbeats. */
   readonly beat: number;
@@ -30,7 +30,7 @@ export class Lifetime {
     this.#lag = standalone ? 0 : Math.ceil(timeout / 3);
     this.beat = Math.min(timeout / 12, LONGEST_BEAT);
     this.duration = timeout - this.#lag;
-    this.#counted = dialled;
+    this.since = this.#counted = dialled;
   }
 
   heartbeatAnswered(sent: number, answered: number): void {

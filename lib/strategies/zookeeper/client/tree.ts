@@ -28,7 +28,9 @@ export class Tree {
   constructor(
     readonly session: Session,
     readonly access: Access,
-  ) {}
+  ) {
+    session.on('connected', () => this.#unrestricted.forEach((path) => this.created(path, true)));
+  }
 
   async get(path: string): Promise<StoredNode | undefined> {
     const [code, stat, data] = await this.session.call<[Stat, Buffer | null]>((to, reply) =>
@@ -91,10 +93,6 @@ export class Tree {
     if (!ours) return void this.#unrestricted.delete(path);
     this.#unrestricted.add(path);
     this.session.connection?.restrict(path, acl, () => this.#unrestricted.delete(path));
-  }
-
-  connected(): void {
-    for (const path of this.#unrestricted) this.created(path, true);
   }
 
   #found(code: number, path: string): boolean {

@@ -2,12 +2,10 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import { type Connection, NO_NODE, OK } from '../client/connection.js';
 import type { Stat } from '../client/driver.js';
 import { clearTimeout, now, setTimeout, soon } from '../../shared/real-time.js';
-import type { Session } from '../client/session.js';
-import type { Holds } from '../holds.js';
 import { type LockNode, parseData, parseQueue } from '../names.js';
 import { type KnownNode, KnownQueue, type Survey } from './known-queue.js';
 import type { LockPath } from './lock-path.js';
-import type { ZooKeeperTicket } from './ticket.js';
+import type { TicketQueue, ZooKeeperTicket } from './ticket.js';
 
 /** Asking after one node costs about as much as listing this many. */
 const NAMES_PER_REQUEST = 32;
@@ -16,49 +14,14 @@ const NAMES_PER_REQUEST = 32;
 const WATCH_DELAY = 50;
 
 /** What the decider needs of the queue that it serves. */
-export interface DecidedQueue {
-  readonly path: string;
+export interface DecidedQueue extends TicketQueue {
   readonly lockPath: LockPath;
-  readonly session: Session;
-  holds(): Holds;
   /** Undefined while no request should be made. */
   readonly connection: Connection | undefined;
-  /** Sets a listing against this process's tickets, and returns the names that count. */
+  /** Compares a listing with our tickets. It returns the names that count, which leaves out our own nodes that are leaving. */
   reconcile(names: string[]): string[];
-  ticketOf(node: LockNode): ZooKeeperTicket | undefined;
   vanished(ticket: ZooKeeperTicket): void;
   refused(error: BackendUnavailableError): void;
-}
-
-type Entry = KnownNode<ZooKeeperTicket>;
-
-/** The tickets that have a node in one queue and no grant, and which of them have yet to hear `busy`. */
-class Waiters {
-  readonly all = new Set<ZooKeeperTicket>();
-  readonly #unanswered = new Set<ZooKeeperTicket>();
-
-  add(ticket: ZooKeeperTicket): void {
-    this.all.add(ticket);
-    this.#unanswered.add(ticket);
-  }
-
-  delete(ticket: ZooKeeperTicket): void {
-    this.all.delete(ticket);
-    this.#unanswered.delete(ticket);
-  }
-
-  answerAgain(): void {
-    for (const ticket of this.all) this.#unanswered.add(ticket);
-  }
-
-  /** Tells those up to that sequence number that the key is busy. One that tries once then stops waiting. */
-  answerBusy(upTo: number): void {
-    for (const ticket of Array.from(this.#unanswered)) {
-      if (ticket.node!.sequence > upTo || !this.#unanswered.delete(ticket)) continue;
-      if (!ticket.request.queue) this.all.delete(ticket);
-      ticket.busy();
-    }
-  }
 }
 
 /**
@@ -69,12 +32,17 @@ class Waiters {
  * since we last checked for holds, and its own node is known to be there.
  */
 export class GrantDecider {
-  readonly #known = new KnownQueue<ZooKeeperTicket>();
-  readonly #waiters = new Waiters();
+  /** How many of our nodes are in the queue to stay. Any one keeps the server from removing the lock's path. */
+  ownNodes = 0;
+  readonly #known = new KnownQueue();
+  /** The tickets that have a node and no grant, and those of them that have yet to hear `busy`. */
+  readonly #waiters = new Set<ZooKeeperTicket>();
+  readonly #untold = new Set<ZooKeeperTicket>();
   /** Requests whose replies the next decision waits for. */
   #reading = 0;
   /** Set when another process's node has gone. It may have left a hold, and more nodes may have gone with it. */
   #doubt = false;
+  /** Whether the reply that led to this decision was a listing. */
   #justListed = false;
   /** The version of the lock's path at the last listing. Every hold raises it. */
   #version = -1;
@@ -87,22 +55,26 @@ export class GrantDecider {
   constructor(private readonly queue: DecidedQueue) {}
 
   join(ticket: ZooKeeperTicket, node: LockNode): void {
+    this.ownNodes++;
     this.#known.append(node, ticket);
     this.#waiters.add(ticket);
-    if (this.#settled && node.limit <= this.#settled.limit) this.#waiters.answerBusy(Infinity);
+    this.#untold.add(ticket);
+    if (this.#settled && node.limit <= this.#settled.limit) this.#tellBusy(Infinity);
     else this.schedule();
   }
 
   /** Our next waiter needn't wait for the node's deletion: until then it only keeps other processes out. */
   leave(ticket: ZooKeeperTicket, node: LockNode): void {
-    this.#waiters.delete(ticket);
-    this.#known.remove(node.name);
+    this.#stopWaiting(ticket);
+    this.#known.nodes.delete(node.name);
     if (!this.#settled || node.sequence <= this.#settled.sequence) this.schedule();
+    if (--this.ownNodes > 0) return;
+    // With no node of ours in it, the lock's path may be removed, and its sequence numbers start again.
+    this.#known.clear();
+    this.stopTimers();
   }
 
-  /** With no node of ours in it, the lock's path may be removed, and its sequence numbers start again. */
-  reset(): void {
-    this.#known.clear();
+  stopTimers(): void {
     clearTimeout(this.#holdTimer);
     clearTimeout(this.#watchTimer);
   }
@@ -114,7 +86,7 @@ export class GrantDecider {
 
   /** The waiters were told of a failure, so they are told again once it is plain contention. */
   failed(): void {
-    this.#waiters.answerAgain();
+    for (const ticket of this.#waiters) this.#untold.add(ticket);
   }
 
   connected(): void {
@@ -129,20 +101,20 @@ export class GrantDecider {
   watch(connection: Connection, name: string): void {
     this.#reading++;
     connection.get(`${this.queue.path}/${name}`, true, (code, stat, data) => {
-      const entry = this.#known.get(name);
+      const entry = this.#known.nodes.get(name);
       if (!this.#answered(code) || !entry) return;
       if (code === NO_NODE) return this.#gone(entry);
       entry.watched = true;
       if (!entry.ticket) return;
       entry.ticket.token = stat.czxid;
       if (stat.version === 0 || !parseData(data?.toString() ?? '').revoked) return;
-      this.#waiters.delete(entry.ticket);
+      this.#stopWaiting(entry.ticket);
       entry.ticket.lose('revoked');
     });
   }
 
   watched(name: string, deleted: boolean): void {
-    const entry = this.#known.get(name);
+    const entry = this.#known.nodes.get(name);
     if (!entry) return;
     entry.watched = false;
     if (deleted) this.#gone(entry);
@@ -156,8 +128,7 @@ export class GrantDecider {
     connection.list(this.queue.path, (code, names, stat) => {
       if (!this.#answered(code)) return;
       const nodes = parseQueue(this.queue.reconcile(code === OK ? names : []));
-      this.#known.replace(nodes, (node) => this.queue.ticketOf(node));
-      if (!nodes.some((node) => this.queue.ticketOf(node))) this.#known.clear();
+      this.#known.replace(this.ownNodes > 0 ? nodes : []);
       this.#version = code === OK ? stat.version : -1;
       this.#doubt = false;
       this.#justListed = true;
@@ -173,41 +144,48 @@ export class GrantDecider {
       this.#scheduled = false;
       this.#settled = undefined;
       const { connection } = this.queue;
-      if (connection && this.#reading === 0 && this.#waiters.all.size > 0) this.#decide(connection);
+      if (connection && this.#reading === 0 && this.#waiters.size > 0) this.#decide(connection);
       this.#justListed = false;
     });
   }
 
   #decide(connection: Connection): void {
-    const survey = this.#known.survey(this.#waiters.all);
-    const { free, blocked, blockers } = survey;
+    const survey = this.#known.survey(this.#waiters);
+    const [first] = survey.free;
+    if (!first) return this.#keepWaiting(connection, survey);
     const { completeTo } = this.#known;
-    const listed = (entry: Entry): boolean => entry.node.sequence <= completeTo;
-    const foreign = blockers.filter((entry) => !entry.ticket);
-    const holds = foreign.filter((entry) => entry.node.until !== undefined);
-    const unwatched = foreign.filter((entry) => !entry.watched);
-
-    if (free[0] && listed(free[0]) && !this.#doubt) {
-      for (const entry of free.filter(listed)) {
-        if (entry.watched) this.#grant(entry.ticket!);
-        else this.watch(connection, entry.node.name);
-      }
-      return this.schedule();
+    if (first.node.sequence > completeTo) return this.list(connection);
+    if (this.#doubt) return this.#refresh(connection, survey);
+    for (const { node, ticket, watched } of survey.free) {
+      if (node.sequence > completeTo) break;
+      // The read that sets the watch shows that the node is there, and gives its token.
+      if (watched) this.#grant(ticket!);
+      else this.watch(connection, node.name);
     }
-    if (free[0] ? !listed(free[0]) : foreign.length > 0 && !listed(blocked!)) return this.list(connection);
-    if (free[0] || (this.#doubt && unwatched.length > 0)) return this.#refresh(connection, survey);
+    this.schedule();
+  }
 
+  /** Makes sure that the first waiter's blockers are there, tells the waiters so, and arranges to hear when the blockers go. */
+  #keepWaiting(connection: Connection, survey: Survey): void {
+    const blocked = survey.blocked!;
+    const { completeTo } = this.#known;
+    const foreign = survey.blockers.filter((entry) => !entry.ticket);
+    const unwatched = foreign.filter((entry) => !entry.watched);
+    if (foreign.length > 0 && blocked.node.sequence > completeTo) return this.list(connection);
+    if (this.#doubt && unwatched.length > 0) return this.#refresh(connection, survey);
+
+    const holds = foreign.filter((entry) => entry.node.until !== undefined);
     const unchecked = holds.filter((entry) => entry.lasts <= now());
-    if (unwatched.length === 0 && unchecked.length === 0) this.#waiters.answerBusy(Infinity);
+    if (unwatched.length === 0 && unchecked.length === 0) this.#tellBusy(Infinity);
     // A fresh listing also proves that the blockers are there, so a request that tries once needs no watch.
-    else if (this.#justListed && unchecked.length === 0) this.#waiters.answerBusy(completeTo);
-    if (!this.#waiters.all.has(blocked!.ticket!)) return this.schedule();
+    else if (this.#justListed && unchecked.length === 0) this.#tellBusy(completeTo);
+    if (!this.#waiters.has(blocked.ticket!)) return this.schedule();
 
-    if (unwatched.length + holds.length === 0 && survey.passed.at(-1) === blocked) this.#settled = blocked!.node;
+    if (unwatched.length + holds.length === 0 && survey.passed.at(-1) === blocked) this.#settled = blocked.node;
     for (const entry of unwatched) this.watch(connection, entry.node.name);
     for (const entry of unchecked) this.#checkHold(connection, entry);
     // Only our own nodes are ahead. Watching this one now lets it take over later with no round trip.
-    if (foreign.length === 0 && !blocked!.watched) this.watch(connection, blocked!.node.name);
+    if (foreign.length === 0 && !blocked.watched) this.watch(connection, blocked.node.name);
     clearTimeout(this.#holdTimer);
     if (holds.length > unchecked.length) {
       const end = Math.min(...holds.map((entry) => entry.lasts));
@@ -215,12 +193,26 @@ export class GrantDecider {
     }
   }
 
-  #grant(ticket: ZooKeeperTicket): void {
-    if (!this.#waiters.all.has(ticket)) return;
-    this.#waiters.delete(ticket);
-    ticket.grant();
+  /** Tells the waiters up to that sequence number that the key is busy. One that tries once then stops waiting. */
+  #tellBusy(upTo: number): void {
+    for (const ticket of Array.from(this.#untold)) {
+      if (ticket.node!.sequence > upTo || !this.#untold.delete(ticket)) continue;
+      if (!ticket.request.queue) this.#waiters.delete(ticket);
+      ticket.busy();
+    }
   }
 
+  /** False if it wasn't waiting. */
+  #stopWaiting(ticket: ZooKeeperTicket): boolean {
+    this.#untold.delete(ticket);
+    return this.#waiters.delete(ticket);
+  }
+
+  #grant(ticket: ZooKeeperTicket): void {
+    if (this.#stopWaiting(ticket)) ticket.grant();
+  }
+
+  /** Grants a new node that a listing shows alone, if the listing also gives its token. */
   #alone(ticket: ZooKeeperTicket, stat: Stat): void {
     const node = ticket.node!;
     const token = this.queue.lockPath.tokenFrom(stat);
@@ -228,17 +220,17 @@ export class GrantDecider {
     ticket.token = token;
     this.#watchTimer = setTimeout(() => {
       const { connection } = this.queue.session;
-      if (connection && this.#known.get(node.name)) this.watch(connection, node.name);
+      if (connection && this.#known.nodes.has(node.name)) this.watch(connection, node.name);
     }, WATCH_DELAY);
     this.#grant(ticket);
   }
 
   /** Learns in one round trip which nodes ahead are left, whether there is a new hold, and that our own node is there. */
-  #refresh(connection: Connection, { free, blocked, passed }: Survey<ZooKeeperTicket>): void {
+  #refresh(connection: Connection, { free, blocked, passed }: Survey): void {
     const first = free[0] ?? blocked!;
     if (!first.watched) this.watch(connection, first.node.name);
     const ahead = passed.filter((entry) => !entry.ticket);
-    if ((ahead.length + 1) * NAMES_PER_REQUEST > this.#known.size) return this.list(connection);
+    if ((ahead.length + 1) * NAMES_PER_REQUEST > this.#known.nodes.size) return this.list(connection);
 
     this.#reading += ahead.length + 1;
     for (const entry of ahead) {
@@ -253,10 +245,9 @@ export class GrantDecider {
   }
 
   /** A hold that is over is deleted, and its watch then tells us so. */
-  #checkHold(connection: Connection, entry: Entry): void {
+  #checkHold(connection: Connection, entry: KnownNode): void {
     this.#reading++;
-    void this.queue
-      .holds()
+    void this.queue.holds
       .remaining(this.#pathOf(entry), entry.node.until!)
       .then(
         (left) => void (entry.lasts = now() + left),
@@ -265,16 +256,16 @@ export class GrantDecider {
       .then(() => connection.open && this.#answered(OK));
   }
 
-  #gone(entry: Entry): void {
-    if (this.#known.get(entry.node.name) !== entry) return;
-    this.#known.remove(entry.node.name);
+  #gone(entry: KnownNode): void {
+    if (this.#known.nodes.get(entry.node.name) !== entry) return;
+    this.#known.nodes.delete(entry.node.name);
     this.#doubt = true;
     if (!entry.ticket) return;
     this.distrust();
     this.queue.vanished(entry.ticket);
   }
 
-  /** False for a refusal. */
+  /** Notes that a request has had its reply, and gives false if that was a refusal. */
   #answered(code: number): boolean {
     this.#reading--;
     this.schedule();
@@ -283,7 +274,7 @@ export class GrantDecider {
     return false;
   }
 
-  #pathOf(entry: Entry): string {
+  #pathOf(entry: KnownNode): string {
     return `${this.queue.path}/${entry.node.name}`;
   }
 }

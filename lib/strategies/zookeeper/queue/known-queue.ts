@@ -1,4 +1,5 @@
 import type { LockNode } from '../names.js';
+import type { ZooKeeperTicket } from './ticket.js';
 
 /** Walks along a queue, one node after another, and tells which of the nodes ahead block the next one. */
 export class Discipline<P extends { readonly node: LockNode }> {
@@ -22,10 +23,10 @@ export class Discipline<P extends { readonly node: LockNode }> {
 }
 
 /** A node in the queue, and what this process knows about it. */
-export interface KnownNode<T> {
+export interface KnownNode {
   readonly node: LockNode;
   /** Set if the node is this process's. */
-  readonly ticket: T | undefined;
+  readonly ticket: ZooKeeperTicket | undefined;
   /** Whether the node was there when a watch was set on it, which has not fired since. */
   watched: boolean;
   /** For a hold: until when it is known to last, on the monotonic clock. */
@@ -33,75 +34,63 @@ export interface KnownNode<T> {
 }
 
 /** Where the first waiters of this process stand. Those behind them are blocked for as long as `blockers` are there. */
-export interface Survey<T> {
+export interface Survey {
   /** Waiters that all the known nodes ahead allow. */
-  readonly free: KnownNode<T>[];
+  readonly free: KnownNode[];
   /** The first waiter that they don't. */
-  readonly blocked: KnownNode<T> | undefined;
+  readonly blocked: KnownNode | undefined;
   /** Until one of these goes, no other waiter becomes free. */
-  readonly blockers: KnownNode<T>[];
+  readonly blockers: KnownNode[];
   /** Every node up to the last waiter that the survey reached. */
-  readonly passed: KnownNode<T>[];
+  readonly passed: KnownNode[];
 }
 
 /**
  * What this process knows of one lock's queue, in order. A new request goes to the back, so one listing serves every
  * waiter that it shows: of the nodes ahead of them some may have gone since, but only a hold can have been added.
  */
-export class KnownQueue<T> {
+export class KnownQueue {
   /** Every request up to this sequence number is here, unless it has gone. */
   completeTo = -1;
-  #nodes = new Map<string, KnownNode<T>>();
+  /** By name. */
+  nodes = new Map<string, KnownNode>();
   #highestLimit = 1;
 
-  get size(): number {
-    return this.#nodes.size;
-  }
-
-  get(name: string): KnownNode<T> | undefined {
-    return this.#nodes.get(name);
-  }
-
   /** Adds a node that this process has just created. */
-  append(node: LockNode, ticket: T): void {
+  append(node: LockNode, ticket: ZooKeeperTicket): void {
     if (node.sequence === this.completeTo + 1) this.completeTo++;
     this.#add({ node, ticket, watched: false, lasts: 0 });
   }
 
-  /** Takes in a listing. */
-  replace(nodes: readonly LockNode[], ticketOf: (node: LockNode) => T | undefined): void {
-    const before = this.#nodes;
+  /** Takes in a listing. Our own nodes are known from their creation, so any new one is another's. */
+  replace(nodes: readonly LockNode[]): void {
+    const before = this.nodes;
     this.clear();
-    for (const node of nodes)
-      this.#add(before.get(node.name) ?? { node, ticket: ticketOf(node), watched: false, lasts: 0 });
+    for (const node of nodes) this.#add(before.get(node.name) ?? { node, ticket: undefined, watched: false, lasts: 0 });
     this.completeTo = nodes.at(-1)?.sequence ?? -1;
   }
 
-  remove(name: string): void {
-    this.#nodes.delete(name);
-  }
-
   clear(): void {
-    this.#nodes = new Map();
+    this.nodes = new Map();
     this.completeTo = -1;
     this.#highestLimit = 1;
   }
 
   /** A new connection has no watches, and has missed whatever happened meanwhile. */
   forgetWatches(): void {
-    for (const known of this.#nodes.values()) known.watched = false;
+    for (const known of this.nodes.values()) known.watched = false;
     this.completeTo = -1;
   }
 
   /** Stops at the first waiter that nobody can pass, so a long queue costs no more than a short one. */
-  survey(waiting: ReadonlySet<T>): Survey<T> {
-    const discipline = new Discipline<KnownNode<T>>();
-    const free: KnownNode<T>[] = [];
-    const blockers: KnownNode<T>[] = [];
-    let blocked: KnownNode<T> | undefined;
+  survey(waiting: ReadonlySet<ZooKeeperTicket>): Survey {
+    const discipline = new Discipline<KnownNode>();
+    const free: KnownNode[] = [];
+    const blockers: KnownNode[] = [];
+    let blocked: KnownNode | undefined;
     let blockedLimit = 0;
     let unseen = waiting.size;
-    for (const known of this.#nodes.values()) {
+    for (const known of this.nodes.values()) {
       const { node, ticket } = known;
       const waits = ticket !== undefined && waiting.has(ticket);
       const ahead = waits && node.limit > blockedLimit ? discipline.blockersOf(node) : undefined;
@@ -119,8 +108,8 @@ export class KnownQueue<T> {
     return { free, blocked, blockers, passed: discipline.passed };
   }
 
-  #add(known: KnownNode<T>): void {
-    this.#nodes.set(known.node.name, known);
+  #add(known: KnownNode): void {
+    this.nodes.set(known.node.name, known);
     if (known.ticket) this.#highestLimit = Math.max(this.#highestLimit, known.node.limit);
   }
 }

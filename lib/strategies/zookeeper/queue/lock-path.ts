@@ -17,10 +17,12 @@ export async function removeIfUnused(tree: Tree, path: string): Promise<void> {
 
 /** The node under which one key has its queue, and what one session knows about it. */
 export class LockPath {
+  /** Whether the path has to be created before the next node. */
   mayBeMissing = true;
   /** The server's code, if it refused the last create. That matters only if the path isn't there. */
   refusal: number | undefined;
   idleSince = 0;
+  /** Whether our last create made it. */
   #made = false;
   /** How the path stands, or is expected to, just before our next node is created. */
   #before: Pick<Stat, 'czxid' | 'cversion'> | undefined;
@@ -36,7 +38,7 @@ export class LockPath {
     return this.tree.access.aclFor(this.path) !== undefined;
   }
 
-  /** By the time of `reply`, which hears if the parent is missing, the request that restricts the path has been sent. */
+  /** Creates the path. It calls `reply` only after it has sent the request that restricts the path, if one is needed. */
   create(connection: Connection, reply: (parentMissing: boolean) => void): void {
     const { path, tree } = this;
     const inherits = tree.access.inheritedBy(path) !== undefined;

@@ -1,3 +1,4 @@
+import { ignore } from '../../../core/caught.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import type { QueueItem } from '../../../core/linked-queue.js';
 import type { LockRequest, Ticket, TicketObserver } from '../../../core/strategy.js';
@@ -8,21 +9,36 @@ import type { Session } from '../client/session.js';
 import type { Grant, Holds } from '../holds.js';
 import { describeHold, type LockNode } from '../names.js';
 
-/** How a ticket counts among its key's tickets. In the `backlog` it has no queue yet; one that is `blocked` heard `busy`. */
+/**
+ * A ticket waits in its key's `backlog` until a session takes it, and is then `asking`. It is `blocked` once it has heard `busy`
+ * and waits on, and `answered` once it is granted or has tried once. It is `leaving` until its node is `gone` for good.
+ */
 export type Phase = 'backlog' | 'asking' | 'blocked' | 'answered' | 'leaving' | 'gone';
 
 /** What a ticket needs of the admission that it went through. */
 export interface TicketAdmission {
-  moved(ticket: ZooKeeperTicket, phase: Phase): void;
+  move(ticket: ZooKeeperTicket, phase: Phase): void;
   failed(error: BackendUnavailableError, since: number | undefined): void;
 }
 
 /** What a ticket needs of the queue that it is in. */
 export interface TicketQueue {
+  readonly path: string;
   readonly session: Session;
-  holds(): Holds;
-  keep(ticket: ZooKeeperTicket, makeHold: (grant: Grant) => Promise<boolean>): Promise<boolean>;
+  readonly holds: Holds;
+  /** Has the queue listed again before the next grant. */
+  distrust(): void;
   leave(ticket: ZooKeeperTicket): Promise<'gone' | void>;
+}
+
+/** The wait for a node's deletion. */
+export class Departure {
+  resolve!: (outcome: 'gone' | undefined) => void;
+  reject!: (error: BackendUnavailableError) => void;
+  readonly done = new Promise<'gone' | void>((resolve, reject) => {
+    this.resolve = resolve;
+    this.reject = reject;
+  });
 }
 
 /** One request, which is one ephemeral node once it is admitted. It lasts as long as its session. */
@@ -30,19 +46,16 @@ export class ZooKeeperTicket implements Ticket, Renewable {
   phase: Phase = 'backlog';
   backlogItem: QueueItem<ZooKeeperTicket> | undefined;
   queue: TicketQueue | undefined;
-  /** Orders the requests of one session. */
-  number = 0;
+  /** Its node's name without the sequence number. One session's stems sort in the order of its requests. */
   stem = '';
-  /** `sent` means that the node may exist. `gone` means that it doesn't, and never will. */
-  state: 'unsent' | 'sent' | 'placed' | 'granted' | 'gone' = 'unsent';
+  /** Whether its create has been sent and not answered, so that its node may exist. */
+  creating = false;
   node: LockNode | undefined;
+  granted = false;
   /** The node's `czxid`. */
   token = 0;
   since = -Infinity;
-  /** Who waits for its node to be deleted. */
-  departure:
-    | { done: Promise<'gone' | void>; resolve(outcome?: 'gone'): void; reject(error: BackendUnavailableError): void }
-    | undefined;
+  departure: Departure | undefined;
   /** The first connection on which its node's delete was sent. If that one ends, the delete may have been applied. */
   deletedOn: Connection | undefined;
   /** Set if its granted node went missing, and no delete of ours can explain that. */
@@ -65,22 +78,28 @@ export class ZooKeeperTicket implements Ticket, Renewable {
   }
 
   renew(): void {
-    if (this.state !== 'granted' || !this.observer) return;
+    if (!this.granted || !this.observer) return;
     const { session } = this.queue!;
     session.renewals.renew(this);
     if (session.outage) this.fail(session.outage, session.disconnectedAt);
   }
 
   async keep(ms: number): Promise<void> {
-    await this.keepWith(async (grant) => !!(await this.queue!.holds().add(grant, ms, describeHold(grant.token))));
+    await this.keepWith(async (grant) => !!(await this.queue!.holds.add(grant, ms, describeHold(grant.token))));
   }
 
-  /** Runs `makeHold` while the node is still there, after any earlier one. False, from either, means that the grant is gone. */
-  async keepWith(makeHold: (grant: Grant) => Promise<boolean>): Promise<boolean> {
-    if (this.state !== 'granted' || !this.observer) return false;
-    const keep = (): Promise<boolean> => this.queue!.keep(this, makeHold);
-    const kept = this.#keeping ? this.#keeping.then(keep) : keep();
-    this.#keeping = kept.catch(() => {});
+  /**
+   * Runs `makeHold` while the node is still there. If there was an earlier one, it runs after that and is told so. False, from
+   * either, means that the grant is gone.
+   */
+  async keepWith(makeHold: (grant: Grant, repeated: boolean) => Promise<boolean>): Promise<boolean> {
+    if (!this.granted || !this.observer) return false;
+    const queue = this.queue!;
+    const grant = { lock: queue.path, node: this.node!, token: this.token };
+    const made = this.#keeping ? this.#keeping.then(() => makeHold(grant, true)) : makeHold(grant, false);
+    // Only a listing shows the new hold to our own waiters.
+    const kept = made.finally(() => queue.distrust());
+    this.#keeping = kept.catch(ignore);
     if (!(await kept)) this.lose();
     return kept;
   }
@@ -88,29 +107,31 @@ export class ZooKeeperTicket implements Ticket, Renewable {
   release(): Promise<'gone' | void> {
     this.#silence();
     const { queue } = this;
-    if (!queue) return Promise.resolve(this.enter('gone'));
+    if (!queue) return Promise.resolve(this.moveTo('gone'));
     return this.#keeping ? this.#keeping.then(() => queue.leave(this)) : queue.leave(this);
   }
 
-  enter(phase: Phase): void {
-    this.admission.moved(this, phase);
+  moveTo(phase: Phase): void {
+    this.admission.move(this, phase);
   }
 
+  /** The observer hears of the grant once the session is known to live. */
   grant(): void {
-    this.state = 'granted';
-    this.enter('answered');
+    this.granted = true;
+    this.moveTo('answered');
     this.queue!.session.renewals.renew(this);
   }
 
   renewed(since: number, duration: number): void {
     this.since = since;
-    this.enter('answered');
+    // This tells the admission that an outage is over.
+    this.moveTo('answered');
     this.observer?.held(this.token, onGlobalClock(since), duration);
   }
 
   busy(): void {
-    if (this.queue) this.enter(this.request.queue ? 'blocked' : 'answered');
-    else if (!this.request.queue) this.enter('gone');
+    if (this.queue) this.moveTo(this.request.queue ? 'blocked' : 'answered');
+    else if (!this.request.queue) this.moveTo('gone');
     this.observer?.busy();
   }
 
@@ -122,7 +143,7 @@ export class ZooKeeperTicket implements Ticket, Renewable {
 
   refuse(error: BackendUnavailableError): void {
     const { observer } = this;
-    this.enter('gone');
+    this.moveTo('gone');
     if (observer?.refused) observer.refused(error);
     else observer?.failed(error);
   }
