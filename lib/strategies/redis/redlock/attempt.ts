@@ -49,7 +49,7 @@ export class Attempt {
     const step = ['acquire', `${this.id}`, `${this.ttl}`, `${proposed}`, `${rank}`];
     this.since = performance.now();
     const encode = (node: Node): string[] | undefined => this.#touching(node, step);
-    const outcome = await quorum.decide({ key: this.lock, withWaiters: true, encode }, this.#count, grace);
+    const outcome = await quorum.decide({ key: this.lock, helper: 'waiters', encode }, this.#count, grace);
     if (outcome !== 'won') return outcome;
     if (this.token === proposed) return undefined;
     // The next holder's majority shares a node with this one, and can have the key there only after the token is stored.
@@ -96,7 +96,7 @@ export class Attempt {
     // It travels behind the request on the same connection, so it needn't wait for a straggler's vote.
     const question: Question = {
       key: this.lock,
-      withWaiters: true,
+      helper: 'waiters',
       priority: 'release',
       encode: () => ['release', `${this.id}`, keepFor()],
     };

@@ -1,5 +1,6 @@
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { LinkedQueue } from '../../../core/linked-queue.js';
+import type { StepArgs } from '../connection/step-queue.js';
 import { pollInterval, recheckInterval, RecheckTimer, retryInterval } from '../rechecks.js';
 import type { Node } from './node.js';
 import { graceAfter, pauseAfter, type Quorum } from './quorum.js';
@@ -122,10 +123,10 @@ export class LocalQueue {
   #send(announcement: Announcement, isRecheck: boolean, settle: () => void): void {
     const step = (): WaitStep => (announcement.step ??= this.#waitStep());
     const hasWaiters = (): boolean => step()[2] > 0;
-    const encode = ({ server }: Node): (string | number)[] => (server.listener.working ? step() : [...step(), 'polls']);
+    const encode = ({ server }: Node): StepArgs => (server.listener.working ? step() : [...step(), 'polls']);
     let told = false;
     this.quorum.poll<WaitReply>(
-      { key: this.lock, withWaiters: true, encode },
+      { key: this.lock, helper: 'waiters', encode },
       (answers) => {
         settle();
         if (!hasWaiters()) return;
@@ -162,7 +163,7 @@ export class LocalQueue {
 
   /** A process that can't get a majority steps aside, or the nodes that it does reach would save the lock for it. */
   #failed(error: BackendUnavailableError, untold: RedlockTicket[]): void {
-    if (this.#announced) this.quorum.tell({ key: this.lock, withWaiters: true, encode: () => ['wait', '0', 0] });
+    if (this.#announced) this.quorum.tell({ key: this.lock, helper: 'waiters', encode: () => ['wait', '0', 0] });
     this.#announced = false;
     this.recheckWithin(retryInterval(this.queues.size));
     this.#tell(error, untold);

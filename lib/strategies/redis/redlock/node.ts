@@ -4,14 +4,12 @@ import type { BackendUnavailableError } from '../../../core/errors.js';
 import { failureOfRehearsal, isRefusal, type Rehearsal } from '../connection/failures.js';
 import type { Script } from '../connection/script.js';
 import { ServerConnection, type ServerOptions } from '../connection/server-connection.js';
-import type { Step } from '../connection/step-queue.js';
+import type { Step, StepArgs } from '../connection/step-queue.js';
 
 /** A step to put to the nodes. */
-export interface Question extends Pick<Step, 'key' | 'priority' | 'light'> {
-  /** Whether it touches the list of those who wait for `key`. */
-  readonly withWaiters?: boolean;
+export interface Question extends Pick<Step, 'key' | 'helper' | 'priority' | 'light'> {
   /** Its name and arguments, asked for at the moment of sending. `undefined` withdraws it, and it then fails. */
-  encode(node: Node): (string | number)[] | undefined;
+  encode(node: Node): StepArgs | undefined;
 }
 
 /** What a node says of its present generation: the time since it last may have lost data. */
@@ -47,7 +45,7 @@ export class Node {
   /** The last greeting with which it was admitted. */
   greeting: Greeting | undefined;
   /** What the present connection found out. A `durable` server writes each change to disk before it answers. */
-  #greetStep: [name: 'greet', run: string] | [name: 'greet', run: string, durable: 1] = ['greet', ''];
+  #greetStep: [name: 'greet', run: string, durable: number] = ['greet', '', 0];
   /** The generation in which it was last connected, unless it has been out of reach since. */
   #steadyGeneration: string | undefined;
   /** Releases that it may have missed, by attempt. Only attempts that were under way when it failed can be here. */
@@ -70,16 +68,9 @@ export class Node {
   }
 
   send<R>(question: Question, answered: Answered<R> = ignore, failed: (error: Error) => void = ignore): void {
-    const { key, priority, light } = question;
-    this.server.send({
-      key,
-      helper: question.withWaiters ? 'waiters' : undefined,
-      priority,
-      light,
-      encode: () => question.encode(this) ?? void failed(WITHDRAWN),
-      answered,
-      failed,
-    });
+    const { key, helper, priority, light } = question;
+    const encode = (): StepArgs | undefined => question.encode(this) ?? void failed(WITHDRAWN);
+    this.server.send({ key, helper, priority, light, encode, answered, failed });
   }
 
   /** Sends the release of an attempt. If the node is out of reach, the release fails, and is sent again when it returns. */
@@ -92,7 +83,7 @@ export class Node {
   }
 
   /** Runs a step about the node itself. */
-  ask<R>(step: (string | number)[]): Promise<R> {
+  ask<R>(step: StepArgs): Promise<R> {
     const key = this.options.names.counter;
     return new Promise((resolve, reject) => this.send<R>({ key, encode: () => step }, resolve, reject));
   }
@@ -117,7 +108,7 @@ export class Node {
     const setting = (name: string): string | undefined => config[config.indexOf(name) + 1];
     const run = /^run_id:(\w+)/m.exec(info)?.[1] ?? '';
     const durable = setting('appendonly') === 'yes' && setting('appendfsync') === 'always';
-    this.#greetStep = durable ? ['greet', run, 1] : ['greet', run];
+    this.#greetStep = ['greet', run, Number(durable)];
     const { names } = this.options;
     const keys = [names.counter, names.scratch, names.counter, names.helper(names.scratch, 'waiters')];
     const replies = await script.run(client, keys, [['rehearse'], this.#greetStep]);

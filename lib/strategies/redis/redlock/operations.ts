@@ -56,7 +56,7 @@ export class Operations implements Operating {
     const chosen = holdersToRevoke(key, lock, (await this.#read(lock)).holders, token);
     for (const [, , each, owner] of chosen) {
       const step = ['revoke', `${each}`, ...owner.split(/:(.*)/s, 2)];
-      await this.quorum.agrees({ key: lock, withWaiters: true, encode: () => step });
+      await this.quorum.agrees({ key: lock, helper: 'waiters', encode: () => step });
     }
     return chosen.map(([, , each]) => each);
   }
@@ -88,7 +88,7 @@ export class Operations implements Operating {
         waiting: Math.max(...answers.map(([waiting]) => waiting)),
       };
     };
-    return this.quorum.decide({ key: lock, withWaiters: true, encode: () => ['inspect'] }, judge, GRACE);
+    return this.quorum.decide({ key: lock, helper: 'waiters', encode: () => ['inspect'] }, judge, GRACE);
   }
 }
 

@@ -77,7 +77,7 @@ function steps.greet(_, run, durable)
   readMarker()
   local lastRun = call('HGET', marker, 'run')
   if run ~= '' and run ~= lastRun then
-    if lastRun and not durable then startGeneration(origin == 'unknown' and origin or 'latecomer') end
+    if lastRun and durable ~= 1 then startGeneration(origin == 'unknown' and origin or 'latecomer') end
     call('HSET', marker, 'run', run)
   end
   local fields = call('HMGET', marker, 'id', 'founders')

@@ -41,7 +41,7 @@ export class RedlockBackend implements Backend, TicketHost {
   readonly #slots: Records;
   readonly #tokens = new TokenClock();
   readonly #queues = new Map<string, LocalQueue>();
-  /** Those that contend or hold, by attempt. Not a Map, which would carry each into the old generation. */
+  /** The tickets that contend or hold, by attempt. A Map would carry each of them into V8's old generation. */
   readonly #contenders: Record<number, RedlockTicket> = {};
   #attempts = 0;
   readonly #stopPolling = pollForRevocations(() => (this.polling && !this.quorum.problem ? this.#renewAll() : 0));
@@ -130,10 +130,12 @@ export class RedlockBackend implements Backend, TicketHost {
     delete this.#contenders[id];
   }
 
-  left(ticket: RedlockTicket): Promise<void> | undefined {
+  left(ticket: RedlockTicket, attempt: Attempt | undefined): Promise<void> | undefined {
+    if (attempt) this.untrack(attempt);
     const queue = this.#queues.get(ticket.lock);
     if (ticket.request.queue) return queue?.leave(ticket);
-    if (ticket.hasAsked) queue?.recheckWithin(0);
+    // No node wakes a process for its own release.
+    if (attempt) queue?.recheckWithin(0);
     return undefined;
   }
 
@@ -144,7 +146,7 @@ export class RedlockBackend implements Backend, TicketHost {
     this.#queues.get(lock)?.offered(Number(ms));
   }
 
-  /** Returns how many hold. */
+  /** Returns how many tickets hold a lock. */
   #renewAll(): number {
     const holders = Object.values(this.#contenders).filter(({ state }) => state === 'granted');
     for (const holder of holders) holder.renew();

@@ -18,8 +18,8 @@ export interface TicketHost {
   /** A new attempt, whose revocation the ticket hears of until `untrack`. */
   attemptFor(ticket: RedlockTicket): Attempt;
   untrack(attempt: Attempt): void;
-  /** The ticket has given the lock back, or its place in the queue. Never rejects. */
-  left(ticket: RedlockTicket): Promise<void> | undefined;
+  /** The ticket has given back its place in the queue, and its `attempt` if it had one. Never rejects. */
+  left(ticket: RedlockTicket, attempt: Attempt | undefined): Promise<void> | undefined;
 }
 
 /** One request for one lock. If it queues, its local queue tells it when to try. */
@@ -38,11 +38,6 @@ export class RedlockTicket extends TicketBase {
     observer: TicketObserver,
   ) {
     super(lock, request, observer);
-  }
-
-  /** Whether it has an attempt that holds, or may have votes. */
-  get hasAsked(): boolean {
-    return this.#attempt !== undefined;
   }
 
   /** Tries for a majority, and takes its votes back if it gets none. Nothing is called once the ticket is released. */
@@ -98,7 +93,9 @@ export class RedlockTicket extends TicketBase {
 
   async release(): Promise<'gone' | void> {
     const released = this.#attempt?.release(this.kept ? this.keepUntil : 0, this.state === 'granted');
-    const left = this.state === 'released' ? undefined : this.#leave();
+    const isRepeat = this.state === 'released';
+    this.stop();
+    const left = isRepeat ? undefined : this.host.left(this, this.#attempt);
     try {
       if (await (released ?? left)) return 'gone';
     } catch (error) {
@@ -129,12 +126,6 @@ export class RedlockTicket extends TicketBase {
     if (outcome === 'held') this.observer.held(attempt.token, attempt.since, ttl);
     else if (outcome === 'revoked') this.revoked();
     else this.observer.lost();
-  }
-
-  #leave(): Promise<void> | undefined {
-    this.stop();
-    if (this.#attempt) this.host.untrack(this.#attempt);
-    return this.host.left(this);
   }
 
   #retreat(attempt: Attempt): void {
