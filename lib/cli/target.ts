@@ -7,7 +7,7 @@ import { LockService } from '../core/lock.service.js';
 import { invalid, show } from '../core/option-checks.js';
 import { Runtime } from '../core/runtime.js';
 import type { ConnectedStrategy } from '../core/server/connected-strategy.js';
-import type { Strategy } from '../core/strategy.js';
+import type { Backend, Strategy } from '../core/strategy.js';
 import { note } from './output.js';
 import { strategyAt, type Use } from './strategy-url.js';
 
@@ -26,6 +26,7 @@ export type Target = DistributedOptions & { strategy: Strategy };
 export interface Connection {
   readonly locks: LockService;
   readonly strategy: ConnectedStrategy;
+  readonly backend: Backend;
   readonly target: Target;
 }
 
@@ -94,7 +95,7 @@ export async function connected<T>(
   const runtime = await Runtime.start({ ...target, snowflake: false, shutdownTimeout: 0 }, { log: ignore, warn });
   try {
     const { strategy } = runtime.locker.settings({});
-    return await work({ locks: new LockService(runtime.locker), strategy, target });
+    return await work({ locks: new LockService(runtime.locker), strategy, backend: strategy.backend, target });
   } finally {
     await runtime.close();
   }

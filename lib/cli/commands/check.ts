@@ -36,14 +36,14 @@ export async function check(flags: CommonFlags): Promise<number> {
 async function runChecks(first: Connection, second: Connection, logged: string[]): Promise<Finding[]> {
   const prefix = `nestjs-distributed:check:${randomUUID()}:`;
   const checks: Record<string, () => Promise<Finding[]>> = {
-    'round trip': () => checkRoundTrip(first.strategy.backend),
-    clock: () => checkClock(first.strategy.backend),
+    'round trip': () => checkRoundTrip(first.backend),
+    clock: () => checkClock(first.backend),
     rights: () => checkRights(first, prefix),
     'wake-ups': () => checkWakeUps(first, second, `${prefix}wake-up`),
     // The second connection has just waited, so it knows whether wake-ups arrive. A strategy that judges its server includes
     // all that it has logged; of any other, the warnings of its start are shown.
     settings: async () =>
-      second.strategy.backend.operating?.check() ?? logged.map((warning) => findingsOf('start-up')('warning', warning)),
+      second.backend.operating?.check() ?? logged.map((warning) => findingsOf('start-up')('warning', warning)),
   };
   const findings: Finding[] = [];
   for (const [name, run] of Object.entries(checks)) {
@@ -102,13 +102,12 @@ const TRIALS: Record<'lock' | Capability, (connection: Connection, key: string) 
   list: ({ locks }, key) => locks.withLock(key, () => locks.list({ prefix: key, limit: 1 }), AT_ONCE),
   revoke: ({ locks }, key) => locks.acquire(key, AT_ONCE).then(() => locks.revoke(key)),
   // Records can't be deleted, so this makes none. It writes an existing one back as it is, or else only reads.
-  async ticks({ strategy }, unusedKey) {
-    const ticks = strategy.backend.ticks!;
-    const [key = unusedKey] = (await ticks.list()).keys();
-    await ticks.update(key, (stored) => stored);
+  async ticks({ backend: { ticks } }, unusedKey) {
+    const [key = unusedKey] = (await ticks!.list()).keys();
+    await ticks!.update(key, (stored) => stored);
   },
   // A call with callsPerTurn would hide a refusal: it just goes on without turns.
-  async turns({ strategy: { backend } }, key) {
+  async turns({ backend }, key) {
     let ticket!: Ticket;
     try {
       await new Promise((held, failed) => {
@@ -125,16 +124,14 @@ const TRIALS: Record<'lock' | Capability, (connection: Connection, key: string) 
 
 /** Does once each thing that the strategy offers. */
 async function checkRights(connection: Connection, prefix: string): Promise<Finding[]> {
-  const { strategy, target } = connection;
+  const { backend, target } = connection;
   const finding = findingsOf('rights');
   const offered = ['lock', ...target.strategy.offers] as const;
   const trials = new Map<string, () => Promise<unknown>>(
     offered.map((name) => [name, () => TRIALS[name](connection, prefix + name)]),
   );
   if (snowflakeSettings(target.snowflake).enabled) {
-    trials.set('worker slots', () =>
-      strategy.backend.updateSlot(LAYOUTS_SLOT, (stored) => stored ?? encodeLayouts([])),
-    );
+    trials.set('worker slots', () => backend.updateSlot(LAYOUTS_SLOT, (stored) => stored ?? encodeLayouts([])));
   }
   const failures: Finding[] = [];
   // One at a time: a server that refuses one step may refuse all that travel with it.
@@ -159,7 +156,7 @@ async function checkWakeUps(holder: Connection, waiter: Connection, key: string)
     sleep(HOLD_TIME).then(() => (void lock.release(), performance.now())),
   ]);
   const took = `A waiter got the key ${Math.round(grantedAt - releasedAt)} ms after its release.`;
-  if (waiter.strategy.backend.polling) return [finding('warning', `${took} It had to poll, since no wake-up arrives.`)];
+  if (waiter.backend.polling) return [finding('warning', `${took} It had to poll, since no wake-up arrives.`)];
   if (grantedAt - releasedAt < SLOW_HAND_OFF) return [finding('ok', took)];
   return [finding('warning', took, 'Connect to the server directly: a proxy in between may be dropping its messages.')];
 }
