@@ -61,7 +61,7 @@ function eviction(name: string, { maxmemory_policy: policy, maxmemory: most }: F
   if (policy === undefined)
     return finding('unknown', `${name} names no eviction policy.`, 'Make sure that it never evicts keys.');
   if (policy === 'noeviction') return finding('ok', `${name} evicts nothing.`);
-  // A hosted server that hides its limit still has one.
+  // Only a 0 means no limit. A hosted server that hides its limit still has one.
   if (most === '0') return finding('ok', `${name} has no memory limit, so it evicts nothing.`);
   return finding(
     'problem',

@@ -62,7 +62,7 @@ export class Names {
 
   /** A pattern for SCAN that matches at least the locks and queues of all keys that begin with `prefix`. */
   pattern(prefix: string): string {
-    // Half a surrogate pair is stored in one way alone, and in another with its other half.
+    // The prefix may end in half a surrogate pair. That half is escaped if it stands alone, but not if a key completes it.
     const start = this.lock(prefix.replace(/[\ud800-\udbff]$/, '')).replace(/[*?[\]\\]/g, '\\$&');
     return `${this.around[0] && '*'}${start}*`;
   }

@@ -68,6 +68,7 @@ local function isSeenListening(process)
   if listeners[process] == nil then
     local allowed, counts = pcall(call, 'PUBSUB', 'NUMSUB', '${CHANNEL}' .. process)
     local count = allowed and tonumber(counts[2]) or nil
+    -- NUMSUB may be refused, or miss a listener that a message would reach, so an empty message gives a second count.
     listeners[process] = count ~= 0 and count or publish(process, '') or count or false
   end
   if listeners[process] then return listeners[process] > 0 end

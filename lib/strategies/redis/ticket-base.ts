@@ -33,7 +33,10 @@ export abstract class TicketBase implements Ticket {
   /** Has a granted key last for its ttl or `keepFor`, and reports `held` or `lost`. It is also `done` if released meanwhile. */
   protected abstract extend(done: () => void, failed: TicketObserver['failed']): void;
 
-  /** The server may refuse a release for good. In time the grant expires, and a place is given back at its turn. */
+  /**
+   * The server may refuse a release for good, so we give up once the grant has expired anyway. A place in the queue that is
+   * left behind does no harm: when its turn comes, the grant is given back.
+   */
   protected isReleaseWorthRepeating(): boolean {
     const now = performance.now();
     return now < (this.#releaseUntil ??= Math.max(now + this.request.ttl, this.keepUntil));

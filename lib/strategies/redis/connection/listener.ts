@@ -33,7 +33,7 @@ export interface ListenerOptions {
 export class Listener {
   /** Whether the last message arrived, and the script that published it could tell that someone listened. */
   working = false;
-  /** Whether it has found out at least once. */
+  /** Whether any test has had a verdict. Start-up waits for that. */
   tested = false;
   /** Why the last test failed, if it did. */
   whyPolling: Finding | undefined;
@@ -92,7 +92,7 @@ export class Listener {
     if (!this.commands.up || !(up || problem)) return;
     this.#testIn(HEARTBEAT);
     if (problem && refused) return this.#failed(failureOf(problem).message);
-    // Without a connection it can't arrive. An answer then shows that the server is there, and only listening fails.
+    // We publish even while this connection is down. If the script is answered, the server is there and only listening fails.
     this.#probedAt = now();
     const { names, isClusterNode } = this.options;
     // A proxy needs a key to route the script, whereas a Cluster's node would refuse one that it doesn't serve.

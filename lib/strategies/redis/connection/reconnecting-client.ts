@@ -28,7 +28,7 @@ export interface ClientOptions {
   onUp(): void;
   /** It was up. What it hadn't answered may or may not have been applied. */
   onDrop(): void;
-  /** An attempt to connect has failed, or is taking too long. The first time since it was up, the outage `hasJustBegun`. */
+  /** An attempt to connect has failed, or is taking too long. It is called again for each attempt of one outage. */
   onOutage(hasJustBegun: boolean): void;
 }
 
@@ -38,13 +38,13 @@ export class ReconnectingClient {
   client: Redis;
   /** Whether it is logged in, on the right database, and prepared. */
   up = false;
-  /** Why the server is out of reach. There is none during a routine reconnect. */
+  /** Why the server is out of reach. A reconnect is routine, and no problem, until an attempt fails or takes too long. */
   problem: BackendUnavailableError | undefined;
   /** Whether `problem` is the server's own answer. */
   refused = false;
   /** The `performance.now()` at which it was last known to be within reach. */
   downSince = performance.now();
-  /** Stands for the present attempt, or the connection that it led to. News of any other is ignored. */
+  /** The present attempt to connect, also once it has succeeded. It has no client until it has a password. */
   #attempt: { client?: Redis } | undefined;
   #failures = 0;
   #upSince = -Infinity;
@@ -52,7 +52,7 @@ export class ReconnectingClient {
   #bytesRead = 0;
   #silentFor = 0;
   #pause: NodeJS.Timeout | undefined;
-  #endRoutine = ignore;
+  #stopReconnectTimer = ignore;
   #closed = false;
   readonly #silenceCheck = setInterval(() => this.#checkSilence(), CHECK_INTERVAL);
 
@@ -63,7 +63,7 @@ export class ReconnectingClient {
     this.client = template.duplicate({ ...settingsFor(template, undefined), lazyConnect: true } as object);
     hideFromTracing(this.client);
     this.client.disconnect(); // It only stands in, and rejects all commands, until there is a password.
-    this.#beginRoutine();
+    this.#startReconnectTimer();
     void this.#connect();
   }
 
@@ -85,7 +85,7 @@ export class ReconnectingClient {
     this.#closed = true;
     this.up = false;
     this.problem = this.unavailable(new Failure('the application has closed its connection'));
-    this.#endRoutine();
+    this.#stopReconnectTimer();
     clearInterval(this.#silenceCheck);
     clearTimeout(this.#pause);
     this.#attempt?.client?.disconnect();
@@ -98,6 +98,7 @@ export class ReconnectingClient {
     this.#pause = undefined;
     this.#silentFor = this.#bytesRead = 0;
     const attempt: { client?: Redis } = (this.#attempt = {});
+    // What the client of an earlier attempt still reports is ignored.
     const fail = (cause?: unknown): void => void (this.#attempt === attempt && this.#abandon(cause));
     try {
       const password = await passwordOf(this.template);
@@ -113,7 +114,7 @@ export class ReconnectingClient {
       return fail(error);
     }
     if (this.#attempt !== attempt) return;
-    this.#endRoutine();
+    this.#stopReconnectTimer();
     this.up = true;
     this.problem = undefined;
     this.#failures = 0;
@@ -144,7 +145,7 @@ export class ReconnectingClient {
 
   #abandon(cause: unknown): void {
     const { client } = this.#attempt!;
-    const name = client?.stream?.connecting && this.#silentFor >= SILENCE_TIMEOUT && hostNameOf(client.options);
+    const stuckName = client?.stream?.connecting && this.#silentFor >= SILENCE_TIMEOUT && hostNameOf(client.options);
     this.#attempt = undefined;
     // Even a client that has ended keeps its connections to the Sentinels until it is told this.
     client?.disconnect();
@@ -152,9 +153,10 @@ export class ReconnectingClient {
     if (this.up) return this.#dropped();
     const { longestPause, longestLocalPause } = this.options;
     const pause = backOff(++this.#failures, 50, (this.#wasLocal && longestLocalPause) || longestPause);
-    // A DNS query can't be cancelled. More of them would queue in Node's thread pool, ahead of the application's own.
-    if (name) dns.lookup(name, () => this.hurry());
-    this.#connectIn(name ? DNS_TIMEOUT : pause);
+    // The look-up of the name may hang, and can't be cancelled. More of them would queue in Node's thread pool, ahead of the
+    // application's own. So the next attempt waits until one more look-up has ended.
+    if (stuckName) dns.lookup(stuckName, () => this.hurry());
+    this.#connectIn(stuckName ? DNS_TIMEOUT : pause);
     this.#outage(cause);
   }
 
@@ -162,7 +164,7 @@ export class ReconnectingClient {
     const now = performance.now();
     this.up = false;
     this.downSince = now - this.#silentFor;
-    this.#beginRoutine();
+    this.#startReconnectTimer();
     // A server that closes each connection at once must not be asked in a tight loop.
     this.#connectIn(now - this.#upSince < RECONNECT_TIMEOUT ? backOff(1, 50, 50) : 0);
     this.options.onDrop();
@@ -172,13 +174,13 @@ export class ReconnectingClient {
     if (!this.#closed) this.#pause = setTimeout(() => void this.#connect(), ms);
   }
 
-  #beginRoutine(): void {
-    this.#endRoutine = afterSilence(RECONNECT_TIMEOUT, () => this.#outage(this.#silence()));
+  #startReconnectTimer(): void {
+    this.#stopReconnectTimer = afterSilence(RECONNECT_TIMEOUT, () => this.#outage(this.#silence()));
   }
 
   #outage(cause: unknown): void {
     const hasJustBegun = !this.problem;
-    this.#endRoutine();
+    this.#stopReconnectTimer();
     this.problem = this.unavailable(cause);
     this.refused = isRefusal(cause);
     this.options.onOutage(hasJustBegun);

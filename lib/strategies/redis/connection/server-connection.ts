@@ -13,12 +13,13 @@ const STEP_WEIGHT = 8;
 const BATCH_WEIGHT = 256;
 /** The most that is unanswered: 2,048 steps. That is all that a renewal can have ahead of it. */
 const IN_FLIGHT_WEIGHT = 64 * BATCH_WEIGHT;
-/** Steps fail once this many connections in a row have dropped without answering any. They may be the cause. */
+/** Steps fail once this many connections in a row have dropped without answering, since the steps may be the cause. */
 const MAX_DROPS = 3;
 const REPLICA_TIMEOUT = 750;
 /**
- * A link is slow if none of its first round trips, nor any since, took under so many milliseconds. There a few steps go out
- * at once, so that they travel while the process makes the next ones. Under a heavy load full batches are cheaper.
+ * A link counts as slow after `samples` round trips of at least `roundTrip` ms, unless one was ever quicker. On such a link
+ * every few `steps` go out at once, so that they travel while the process makes the next ones. That stops at
+ * `batchesInFlight`, since under a heavy load full batches are cheaper.
  */
 const SLOW_LINK = { roundTrip: 0.8, samples: 32, steps: 8, batchesInFlight: 16 };
 
@@ -75,7 +76,7 @@ interface Batch {
   item: QueueItem<Batch> | undefined;
 }
 
-/** Resolves once the replicas have been asked, to the reason why too few have the write, if so. */
+/** Resolves once the replicas have been asked. If too few have the write, it resolves to the error for that. */
 type Confirmation = Promise<BackendUnavailableError | undefined>;
 
 /**

@@ -62,7 +62,7 @@ export class ClusterTopology extends Topology {
     return [names.counterTagged(`${tag}`)];
   }
 
-  /** Reads the map now and again a little later, since the node that answers first may not know of the change yet. */
+  /** Reads the map now and again a little later, since a reading that has just been made may have come before the change. */
   override refresh(): void {
     if (this.#refreshDue) return;
     this.#refreshDue = true;

@@ -37,9 +37,10 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   readonly recovery: Recovery<ServerEpoch>;
   readonly #script: Script;
   #passing = false;
+  /** Whether the server may be another than at the last check. */
   #suspicious = true;
   #resharded = false;
-  /** What follows the lock script's own arguments: the record, its id, the mode, and the first token that isn't stale. */
+  /** The lock script's ARGV[5] to ARGV[8], which its `EPOCH_CHECK` explains. */
   #args: string[] = [];
   /** Steps that found their hash slot unused, and have had the epoch checked since. */
   readonly #vetted = new WeakSet<Step>();
@@ -84,9 +85,8 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   }
 
   argsFor(steps: readonly Step[]): readonly string[] {
-    const args = this.#args;
-    if (!this.host.topology.sharded || args[2] || !steps.some((step) => this.#vetted.has(step))) return args;
-    return args.toSpliced(2, 1, 'vetted');
+    const isVetted = this.host.topology.sharded && this.recovery.open && steps.some((step) => this.#vetted.has(step));
+    return isVetted ? this.#args.toSpliced(2, 1, 'vetted') : this.#args;
   }
 
   refused(steps: readonly Step[], reason: number): void {
@@ -148,7 +148,7 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
   }
 
   async checkIn({ sightings }: ServerEpoch): Promise<void> {
-    // Releases that were held back go first. After the opening, they would take their missing grants for stolen.
+    // Releases that were held back must go first. After the opening, a release that finds no grant reports a lost lock.
     await new Promise((resolve) => setImmediate(resolve));
     const { client } = this.server.commands;
     await Promise.all(sightings.map(({ record, id }) => record.checkIn(client, id)));

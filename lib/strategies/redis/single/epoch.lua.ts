@@ -11,7 +11,7 @@ export const EPOCH_CHANGED = 'epoch';
  *     until   while it is closed, when it opens at the latest
  *     state   JSON with `server` and `marker`, which identify the server, `stale` if it followed another server's epoch,
  *             and while it is closed `earliest`, `strict` and `checkedIn`. From `earliest` on it opens once every
- *             listener has checked in.
+ *             listener has checked in. `strict` says that a process has reported it as broken, so it lasts the whole grace.
  */
 export const EPOCH_SCRIPT = `${PRELUDE}${STEP_TOOLS}
 local everyone = ARGV[5]

@@ -145,6 +145,6 @@ function steps.release(lock, id, keepFor, ttl, kind, limit)
   return (advance(lock) and ${UNFINISHED} or 0) + ((token or isClosed) and 0 or ${NO_GRANT})
 end
 
--- The same, but no short cut takes it, which would leave the reserved tokens behind.
+-- A turn's release has a name of its own, so that no short cut takes it. A short cut would leave the reserved tokens behind.
 steps.endTurn = steps.release
 `;

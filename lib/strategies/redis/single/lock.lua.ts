@@ -54,6 +54,9 @@ end
  *
  * A shard may be unable to read the record. It then goes by a key that says that the hash slot is in use. If that is missing,
  * the server may have been flushed, so the caller checks the epoch and comes back as 'vetted'.
+ *
+ * The caller may not have heard of the opening yet. It is granted nothing while `isClosedToCaller`, but may put locks back only
+ * while the epoch really `isClosed`.
  */
 const EPOCH_CHECK = `
 local isClosedToCaller = tonumber(ARGV[7] or '') ~= nil

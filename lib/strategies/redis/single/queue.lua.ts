@@ -37,8 +37,8 @@ local function forgetUnseen(lock)
   return found
 end
 
--- An expiry wakes nobody. A process rechecks within a third of the time for which it is seen, so those who
--- would sleep through the end of a ttl of ms are told.
+-- Tells waiters that the lock expires in ms, since an expiry wakes nobody. A process rechecks within a third of the
+-- time for which it is seen, so only those that are seen for three times as long need telling.
 local function announceExpiry(lock, ms)
   for _, process in ipairs(call('ZRANGEBYSCORE', helper(lock, 'seen'), whole(now() + 3 * ms), '+inf')) do
     if not match(process, '^polls:') then publish(process, format('0 %d ', ms) .. lock) end

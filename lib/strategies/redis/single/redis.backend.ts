@@ -237,7 +237,7 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
       .then((reply) => reply & UNFINISHED && this.#giveBack(lock, id), ignore);
   }
 
-  /** The server may have lost or moved locks while a connection was down. If it is still down, the tickets hear so this way. */
+  /** The server may have lost or moved locks while a connection was down. If it is still down, each ticket's step fails. */
   #askAgainOn(server: ServerConnection): void {
     this.#retryDelay = retryInterval(0);
     for (const ticket of this.ticketsOn(server)) ticket.refresh();

@@ -79,7 +79,7 @@ async function rehearse(backend: RedisBackend): Promise<void> {
   });
   const reply = await topology.run<Rehearsal>(scratch, ['rehearse'], { unconfirmed: true });
   if (reply !== 1) throw topology.serverOf(scratch)!.commands.unavailable(failureOfRehearsal(reply));
-  // One node of a Cluster may have served every key so far by chance.
+  // The address may be that of one node of a Cluster, which has served every key so far by chance.
   const spread = Array.from({ length: SHARD_SAMPLES }, (_, index) => `${scratch}-${index}`);
   await Promise.all(spread.map((lock) => topology.run(lock, ['inspect', -1, ''], { unconfirmed: true })));
 }

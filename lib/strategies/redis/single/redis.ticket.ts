@@ -266,7 +266,7 @@ export class RedisTicket extends TicketBase implements Waiter {
     if (this.request.kind !== 'exclusive') rooms.find(this.lock)?.recheckFurther();
   }
 
-  /** What it tells of the lock holds for this process's other waiters, even if its own caller has left since. */
+  /** The reply also tells this process's other waiters about the lock, even if this ticket's caller has left since. */
   #queued([status, nextRecheck, unheard, sweepFrom]: QueuedReply): void {
     const { rooms } = this.host;
     const waits = this.state === 'asking';

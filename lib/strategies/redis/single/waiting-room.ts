@@ -94,7 +94,7 @@ export class WaitingRoom {
     for (const waiter of this.#nextAskers > 1 ? this.line.toArray().slice(0, this.#nextAskers) : [this.line.first])
       waiter.ask('recheck');
     this.#nextAskers = 1;
-    // Rechecks are now too far apart to make up for a dead listener, so it is tested itself.
+    // With this many rooms, rechecks are too far apart to make up for a dead listener, so we test the listener.
     const { byLock, topology } = this.rooms;
     if (recheckInterval(byLock.size) > recheckInterval(1)) topology.serverOf(this.lock)?.listener.suspect();
   };

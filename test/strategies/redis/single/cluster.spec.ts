@@ -91,7 +91,7 @@ describe('on three shards', () => {
     expect(await child.exited).toBe(0);
   });
 
-  test("a sale stays exact, with no call refused, while its key's slot moves from shard to shard", async () => {
+  test("a sale stays exact, with no call refused, while its key's hash slot moves from shard to shard", async () => {
     const namespace = randomUUID();
     const sale = await startSale(cluster.spec(), { options: { namespace, lock: { wait: '40s' } } });
     for (const sold of [20, 80, 140]) {
@@ -103,7 +103,7 @@ describe('on three shards', () => {
     expect(sale.refusals()).toEqual([]);
   });
 
-  test('a lock, its queue and its tokens move with their slot, also to a shard whose clock is behind', async () => {
+  test('a lock, its queue and its tokens move with their hash slot, also to a shard whose clock is behind', async () => {
     const { a, b, queue, namespace, stored } = await twoApps(clientOf(cluster));
     await a.withLock('key', () => {});
     const node = await cluster.masterOf(stored('key'));
@@ -125,7 +125,7 @@ describe('on three shards', () => {
     expect(tokens).toEqual([...new Set(tokens)].toSorted((x, y) => x - y));
   });
 
-  test('a release that meets a moving slot is not stopped half-way', async () => {
+  test('a release that meets a moving hash slot is not stopped half-way', async () => {
     const { a, queue, stored } = await twoApps(clientOf(cluster));
     // A shared lock with a waiter is the one case in which all of a lock's keys exist.
     const reader = await a.acquire('key', { shared: true });

@@ -19,7 +19,7 @@ test('a handler that runs for five ttls keeps its lock', async () => {
 });
 
 describe('a grant', () => {
-  test('that arrives after its lease ran out lets nobody in beside the next holder', async () => {
+  test('that arrives after its ttl ran out lets nobody in beside the next holder', async () => {
     const { app, behindProxy, name } = stage();
     const [{ proxy, locks }, rival] = [await behindProxy(), await app()];
     proxy.hold('replies');
@@ -47,7 +47,7 @@ describe('a grant', () => {
     await first.release();
     const second = await rival.acquire('key');
     proxy.heal();
-    // A look that was held up takes the old place again, which the release of the late grant must remove.
+    // A recheck that was held up takes the old place again, which the release of the late grant must remove.
     await until(async () => (await queue()).some((entry) => entry !== place));
     expect(await queue()).not.toContain(place);
     await second.release();
@@ -206,7 +206,7 @@ test("one key's error fails no other call of its batch", async () => {
   expect(good).toMatchObject({ value: { held: true } });
 });
 
-test('a release that the server refuses for good is given up once its lease is over', async () => {
+test('a release that the server refuses for good is given up once its ttl is over', async () => {
   const { app, name } = stage();
   const locks = await app();
   await server.admin.hset(name, 'not', 'a lock');

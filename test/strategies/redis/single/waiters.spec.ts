@@ -129,12 +129,12 @@ describe('when the listening connection is dropped without a word', () => {
     return scriptsDuring(server, name, () => Promise.all([lock.release(), ...waiters]));
   }
 
-  test('a waiter finds its grant at its next look', async () => {
-    // The release, a look that was on its way, and the one that finds the grant.
+  test('a waiter finds its grant at its next recheck', async () => {
+    // The release, a recheck that was on its way, and the one that finds the grant.
     expect((await stageWithLostWakeUps(1, false)).length).toBeLessThanOrEqual(3);
   });
 
-  test('200 readers find theirs in a few looks, not one after another', async () => {
+  test('200 readers find theirs in a few rechecks, not one after another', async () => {
     expect((await stageWithLostWakeUps(200, true)).length).toBeLessThan(50);
   });
 });
