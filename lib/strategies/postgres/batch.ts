@@ -1,9 +1,12 @@
-/** One step, as the SQL reads it. Its key, value and expected value are hex digits. */
+/** One step, as the SQL reads it. Its keys, value and expected value are hex digits. */
 export interface Action {
   readonly action: string;
+  /** The step runs under this key's advisory lock. A read takes no lock, and names its key as `target`. */
   readonly key?: string;
   readonly request?: number;
   readonly value?: string;
+  /** Set if the server may have run the step before. */
+  again?: true;
   readonly [field: string]: string | number | boolean | undefined;
 }
 
@@ -22,30 +25,16 @@ export const LATER = 'later';
 export const KINDS = ['stores', 'locks', 'lookUps', 'reads'] as const;
 export type Kind = (typeof KINDS)[number];
 
-/** The kind of batch for each step that takes a key's advisory lock, and the list in it. Any other step is a read. */
-const PLACES: Record<string, [Kind, list: string]> = {
-  'store result': ['stores', 'changes'],
-  'forget result': ['stores', 'changes'],
-  renew: ['locks', 'renewals'],
-  release: ['locks', 'releases'],
-  ask: ['locks', 'asks'],
-  advance: ['locks', 'changes'],
-  keep: ['locks', 'changes'],
-  reclaim: ['locks', 'changes'],
-  reserve: ['locks', 'changes'],
-  revoke: ['locks', 'changes'],
-  'make lease': ['locks', 'changes'],
-  'change lease': ['locks', 'changes'],
-  'replace slot': ['locks', 'changes'],
-  'replace tick': ['locks', 'changes'],
-  'read result': ['lookUps', 'lookUps'],
-  'ask unless result': ['lookUps', 'lookUps'],
-};
-const READ: [Kind, string] = ['reads', 'reads'];
+export function kindOf({ action, key }: Action): Kind {
+  if (action === 'store result' || action === 'forget result') return 'stores';
+  if (action === 'read result' || action === 'ask unless result') return 'lookUps';
+  return key === undefined ? 'reads' : 'locks';
+}
 
-const placeOf = ({ action }: Action): [Kind, string] => PLACES[action] ?? READ;
-export const kindOf = (action: Action): Kind => placeOf(action)[0];
 export const needsResults = ({ action }: Action): boolean => action.includes('result');
+
+/** The server runs each of these lists at once, and answers with grants. It runs the list `others` one step at a time. */
+const LISTS: Record<string, string> = { ask: 'asks', renew: 'renewals', release: 'releases' };
 
 /** Why the server undid a batch. Before the stage `results` it has not run the later batches either. */
 export interface BatchFailure {
@@ -57,6 +46,7 @@ export interface BatchFailure {
 /** What the server says about a batch that it has run. */
 export interface BatchOutcome {
   readonly now: number;
+  /** One for each step in the list `others`. */
   readonly answers: unknown[] | null;
   /** Those with a process other than 0 are told by a notification. */
   readonly grants: [request: number, token: number, process: number][] | null;
@@ -68,18 +58,13 @@ export type BatchReply = BatchOutcome | { readonly failure: BatchFailure };
  * The steps of one transaction. The timeouts say how long it waits for a key or a row, and for the table of results. The server
  * refuses it if its own epoch is not `epoch`, unless it asks for just that.
  */
-export function encodeBatch(
-  actions: readonly Action[],
-  lockTimeout: number,
-  resultsTimeout: number,
-  epoch: string | undefined,
-): object {
+export function encodeBatch(actions: Action[], lockTimeout: number, resultsTimeout: number, epoch?: string): object {
   const lists: Record<string, Action[]> = {};
-  const keys = new Set<string | undefined>();
+  const keys = new Set<string>();
   for (const action of actions) {
     const { key, request } = action;
-    keys.add(key);
-    (lists[placeOf(action)[1]] ??= []).push(action);
+    if (key !== undefined) keys.add(key);
+    (lists[LISTS[action.action] ?? 'others'] ??= []).push(action);
     if (action.release) (lists.releases ??= []).push({ action: 'release', key, request });
   }
   return {
@@ -92,16 +77,17 @@ export function encodeBatch(
 }
 
 /**
- * Gives each step its answer: a token for a grant or a renewal, what the SQL returned for the others, and null for a step that
- * had no effect. `granted` also has the waiters of this process that the batch let in.
+ * Gives each step its answer: a token for a grant or a renewal, what the SQL returned for the others, and null where there is
+ * neither. `granted` also has the waiters of this process that the batch let in.
  */
-export function decodeBatch(actions: readonly Action[], { answers, grants }: BatchOutcome) {
-  const granted = new Map<number | undefined, number>();
+export function decodeBatch(actions: Action[], { answers, grants }: BatchOutcome) {
+  const granted = new Map<number, number>();
   for (const [request, token, process] of grants ?? []) if (process === 0) granted.set(request, token);
   let next = 0;
   const answerTo = ({ action, request }: Action): unknown => {
-    if (action === 'ask' || action === 'renew' || action === 'release') return granted.get(request) ?? null;
-    return answers![next++] ?? (action === 'ask unless result' ? granted.get(request) : null) ?? null;
+    if (action in LISTS) return granted.get(request!) ?? null;
+    const answer = answers![next++];
+    return action === 'ask unless result' ? (answer ?? granted.get(request!) ?? null) : answer;
   };
-  return { answers: actions.map(answerTo), granted: granted as Map<number, number> };
+  return { answers: actions.map(answerTo), granted };
 }

@@ -1,15 +1,10 @@
 import { hostname } from 'node:os';
+import { ignore } from '../../core/caught.js';
 import { now } from '../shared/real-time.js';
 import type { Action, BatchReply } from './batch.js';
-import {
-  Connection,
-  ConnectionFailure,
-  reconnectTimeout,
-  SILENCE_TIMEOUT,
-  silenceTimeout,
-  type Driver,
-} from './connection.js';
-import { toHex } from './encoding.js';
+import { Connection, reconnectTimeout, SILENCE_TIMEOUT, silenceTimeout } from './connection.js';
+import type { ConnectionFailure, Driver, Replacement } from './connection.js';
+import { randomId, toHex } from './encoding.js';
 import type { Settings } from './options.js';
 import { functionPrefix } from './schema.js';
 
@@ -23,43 +18,51 @@ const READ_ONLY = '25006';
 /** A prepared statement is missing, or is there already. */
 const SESSION_CHANGED = /^(26000|42P05)$/;
 
-/** A short way that misses costs a round trip. So many steps of its kind then take the long way, as on a hot key. */
+/** A short way that misses costs a round trip. So this many steps of its kind then go in batches, as suits a hot key. */
 const SKIPS_AFTER_MISS = 32;
 
 type Statement = 'steps' | 'ask' | 'release' | 'ask unless result';
-type Stalled = (failure: ConnectionFailure) => void;
 
 const asHidden = (): string => '(hidden)';
 /** Keys and results are a parameter, which the server doesn't log with an error. Tracers that record parameters call `toString`. */
 const hidden = (text: string): Buffer => Object.assign(Buffer.from(text), { toString: asHidden });
 
-/** What the command connection needs from the rest of the backend. */
-export interface CommandOwner {
-  readonly process: number;
-  /** The advisory lock of the listening connection, while wake-ups arrive. */
-  readonly listenerId: number | undefined;
-}
-
 /** The connection that carries a process's steps. It replaces itself, and numbers each new one so that late steps are refused. */
 export class CommandConnection {
-  onEnd: (() => void) | undefined;
+  readonly process = randomId();
+  /** The advisory lock that the listening connection holds as this process's sign of life, while wake-ups arrive. */
+  listener: number | undefined;
+  /** How many round trips in a row have failed. */
+  failures = 0;
+  onEnd: () => void = ignore;
+  /** Hears of each failed attempt to replace a connection that has long been silent. */
+  onStall: (failure: ConnectionFailure) => void = ignore;
   readonly #host = toHex(hostname());
   readonly #sql: Record<Statement, string>;
   readonly #skips = { ask: 0, release: 0, 'ask unless result': 0 };
   #connection!: Connection;
   #number = -1;
   #openedAt = 0;
+  #sentAt = 0;
   #mayPrepare = true;
   /** The listener that the last batch told the server of. */
   #reportedListener: number | undefined;
   /** All transactions with a lower id are on the server's disk, so reading a result of theirs needs no flush. */
   #flushedBelow: number | undefined;
+  readonly #replacement: Replacement = {
+    // Once the silence is long, every other attempt goes to the pooler: the direct way may be the one that is broken.
+    open: (attempt) => {
+      const bypass = this.#mayBypass && (attempt % 2 === 0 || !this.#longSilent);
+      return new Connection(this.driver, bypass ? this.settings.direct! : this.settings.commands);
+    },
+    ready: (spare) => this.#use(spare),
+    failed: (failure) => void (this.#longSilent && this.onStall(failure)),
+  };
 
   constructor(
     private readonly driver: Driver,
     connection: Connection,
     private readonly settings: Settings,
-    private readonly owner: CommandOwner,
   ) {
     const prefix = functionPrefix(settings.schema);
     this.#sql = {
@@ -80,22 +83,22 @@ export class CommandConnection {
     return this.#connection.failure !== undefined || (this.#bypassing && now() > this.#openedAt + BYPASS_FOR);
   }
 
-  async connect(failures: number): Promise<void> {
+  async connect(): Promise<void> {
     this.close();
     this.#use(new Connection(this.driver, this.settings.commands));
-    await this.#connection.connect(reconnectTimeout(failures));
+    await this.#connection.connect(reconnectTimeout(this.failures));
   }
 
-  /** One round trip. `stalled` hears of each failed attempt to replace a connection that has long been silent. */
-  async send(batches: object[], failures: number, stalled: Stalled) {
-    const { owner } = this;
-    this.#reportedListener = owner.listenerId;
+  /** One round trip. `flushed` tells whether all commits so far are on the server's disk. */
+  async send(batches: object[]): Promise<{ flushed: boolean; replies: BatchReply[] }> {
+    this.#reportedListener = this.listener;
     const work = hidden(JSON.stringify(batches));
-    const values = [owner.process, this.#number, owner.listenerId, process.pid, this.#host, this.#flushedBelow, work];
-    const reply = await this.#query('steps', values, failures, stalled);
+    const values = [this.process, this.#number, this.listener, process.pid, this.#host, this.#flushedBelow, work];
+    const reply = await this.#query('steps', values);
     const [flushedBelow, replies] = JSON.parse(`${reply}`) as [number | null, BatchReply[]];
     this.#flushedBelow = flushedBelow ?? this.#flushedBelow;
     this.#throwIfStopped(replies.at(-1)!);
+    this.failures = 0;
     return { flushed: flushedBelow !== null, replies };
   }
 
@@ -103,16 +106,17 @@ export class CommandConnection {
    * Sends a step the short way, if it has one that is worth a try. The answer is null if the step has to go in a batch after
    * all. `started` is the start time of the server whose epoch this process knows.
    */
-  sendAlone(step: Action, started: number | undefined, stalled: Stalled): Promise<string | null> | undefined {
+  sendAlone(step: Action, started: number | undefined): Promise<string | null> | undefined {
     const { action, key, request } = step;
     if (action !== 'ask' && action !== 'release' && action !== 'ask unless result') return undefined;
-    if (this.owner.listenerId !== this.#reportedListener) return undefined;
+    // Only a batch can tell the server of a new connection or a new listener.
+    if (this.failures > 0 || this.listener !== this.#reportedListener) return undefined;
     // Without a listener a release has to wait for the disk.
-    if ((action === 'release' && this.owner.listenerId === undefined) || this.#skips[action]-- > 0) return undefined;
+    if ((action === 'release' && this.listener === undefined) || this.#skips[action]-- > 0) return undefined;
     const values: unknown[] =
-      action === 'ask unless result' ? [hidden(key!), this.#flushedBelow] : [this.owner.process, hidden(key!), request];
+      action === 'ask unless result' ? [hidden(key!), this.#flushedBelow] : [this.process, hidden(key!), request];
     if (action === 'ask') values.push(this.#number, started, step.kind, step.ms);
-    return this.#query(action, values, 0, stalled).then((answer) => {
+    return this.#query(action, values).then((answer) => {
       if (answer === null) this.#skips[action] = SKIPS_AFTER_MISS;
       return answer;
     });
@@ -126,32 +130,28 @@ export class CommandConnection {
     return this.#connection.endpoint === this.settings.direct;
   }
 
-  async #query(statement: Statement, values: unknown[], failures: number, stalled: Stalled): Promise<string | null> {
+  get #mayBypass(): boolean {
+    return this.settings.direct !== undefined && !this.#bypassing;
+  }
+
+  get #longSilent(): boolean {
+    return now() >= this.#sentAt + SILENCE_TIMEOUT;
+  }
+
+  async #query(statement: Statement, values: unknown[]): Promise<string | null> {
     const connection = this.#connection;
-    const { driver } = this;
-    const { commands, direct } = this.settings;
-    const mayBypass = direct !== undefined && !this.#bypassing;
     // A pooler that changes the session between transactions would lose a prepared statement. It loses wake-ups too.
-    const prepare = this.#mayPrepare && !mayBypass && this.owner.listenerId !== undefined;
-    const text = this.#sql[statement];
-    const sql = prepare ? { name: `${statement} ${this.owner.process}`, text } : text;
-    const sentAt = now();
-    const longSilent = (): boolean => now() >= sentAt + SILENCE_TIMEOUT;
+    const prepare = this.#mayPrepare && !this.#mayBypass && this.listener !== undefined;
+    const name = prepare ? `${statement} ${this.process}` : undefined;
+    const timeout = this.#mayBypass ? POOLER_TIMEOUT : silenceTimeout(this.failures);
+    this.#sentAt = now();
     try {
-      return await connection.query(sql, mayBypass ? POOLER_TIMEOUT : silenceTimeout(failures), values, {
-        // Once the silence is long, every other attempt goes to the pooler: the direct way may be the one that is broken.
-        open(attempt) {
-          const bypass = mayBypass && (attempt % 2 === 0 || !longSilent());
-          return new Connection(driver, bypass ? direct : commands);
-        },
-        ready: (spare) => this.#use(spare),
-        failed: (failure) => void (longSilent() && stalled(failure)),
-      });
+      return await connection.query({ text: this.#sql[statement], name, values }, timeout, this.#replacement);
     } catch (error) {
-      const code = `${(error as ConnectionFailure).code}`;
+      const code = (error as ConnectionFailure).driverCode;
       if (SESSION_CHANGED.test(code)) this.#mayPrepare = false;
       // The role in `listen` may lack rights that the one in `url` has.
-      if (connection.endpoint === direct && code.startsWith('42')) connection.close();
+      if (connection.endpoint === this.settings.direct && code.startsWith('42')) connection.close();
       throw error;
     }
   }
@@ -161,7 +161,7 @@ export class CommandConnection {
     this.#number++;
     this.#flushedBelow = undefined;
     this.#openedAt = now();
-    connection.onEnd = () => this.onEnd?.();
+    connection.onEnd = () => this.onEnd();
   }
 
   #throwIfStopped(reply: BatchReply): void {

@@ -1,6 +1,6 @@
 import { readFileSync } from 'node:fs';
 import type { Socket } from 'node:net';
-import type { Client, ClientConfig, QueryArrayResult } from 'pg';
+import type { Client, ClientConfig, QueryArrayResult, QueryConfig } from 'pg';
 import { BackendUnavailableError, InvalidOptionsError } from '../../core/errors.js';
 import { afterSilence, clearTimeout, setTimeout } from '../shared/real-time.js';
 import type { Endpoint } from './url.js';
@@ -21,18 +21,18 @@ const AS_TEXT = { getTypeParser: () => (value: string) => value };
 /** A statement was cancelled, timed out on a lock, or named something that is missing or forbidden. The session is still good. */
 const ONLY_THE_STATEMENT = /^(57014|55P03|42...|3F000)$/;
 
-/** Why a query or a connection failed. */
-export class ConnectionFailure {
-  constructor(
-    readonly message: string,
-    /** An SQLSTATE, or the code of a system error. */
-    readonly code = '',
-    /** The words of the server or the driver, without the address. */
-    readonly cause = '',
-  ) {}
+/** Why a query or a connection failed. To a user it is a plain `BackendUnavailableError`. */
+export class ConnectionFailure extends BackendUnavailableError {
+  override readonly name = BackendUnavailableError.name;
 
-  toError(remedy?: string): BackendUnavailableError {
-    return new BackendUnavailableError(remedy ? `${this.message} ${remedy}` : this.message);
+  constructor(
+    message: string,
+    /** An SQLSTATE, or the code of a system error. */
+    readonly driverCode = '',
+    /** The words of the server or the driver, without the address. */
+    readonly driverMessage = '',
+  ) {
+    super(message);
   }
 }
 
@@ -53,12 +53,6 @@ export interface Replacement {
   /** The spare is connected. The silent one is closed next, and its query fails. */
   ready(spare: Connection): void;
   failed(failure: ConnectionFailure): void;
-}
-
-/** A statement that the server parses once for each connection. */
-export interface Prepared {
-  readonly name: string;
-  readonly text: string;
 }
 
 /** One connection, for one query at a time. Its promises reject with a `ConnectionFailure`. */
@@ -98,13 +92,8 @@ export class Connection {
    * Gives the first value of the last statement that has a row. After a silence of `timeout` ms it closes the connection or,
    * given a `replacement`, goes on waiting until a spare has connected: on a full server, the app's pool would take our place.
    */
-  async query(
-    sql: string | Prepared,
-    timeout: number,
-    values?: unknown[],
-    replacement?: Replacement,
-  ): Promise<string | null> {
-    const { text, name } = typeof sql === 'string' ? { text: sql, name: undefined } : sql;
+  async query(sql: string | QueryConfig, timeout: number, replacement?: Replacement): Promise<string | null> {
+    const { text, name, values }: QueryConfig = typeof sql === 'string' ? { text: sql } : sql;
     const results = await this.#within<QueryArrayResult | QueryArrayResult[]>(
       timeout,
       (done) => this.#client.query({ text, name, values, rowMode: 'array', types: AS_TEXT }, done),
@@ -126,6 +115,7 @@ export class Connection {
 
   /** The driver's error is not kept: some of them refer to the client, and so to its password. */
   failureOf(error: unknown): ConnectionFailure {
+    if (error instanceof ConnectionFailure) return error;
     const { message, code } = Object(error) as { message?: string; code?: string };
     const cause = `${message || code || error}`.replace(/\.$/, '');
     return new ConnectionFailure(`${this.server} is unavailable: ${cause}.`, `${code ?? ''}`, cause);
@@ -148,11 +138,15 @@ export class Connection {
         else close();
       };
       let stopWaiting = afterSilence(timeout, onSilence, () => this.#socket.bytesRead);
-      const fail = (this.#reject = (failure) => (stopWaiting(), reject(failure)));
+      this.#reject = (failure) => {
+        stopWaiting();
+        reject(failure);
+      };
       const done = (error: unknown, value?: T): void => {
-        if (!error) return (stopWaiting(), resolve(value!));
+        stopWaiting();
+        if (!error) return resolve(value!);
         const failure = this.failureOf(error);
-        if (this.#connected && ONLY_THE_STATEMENT.test(failure.code)) fail(failure);
+        if (this.#connected && ONLY_THE_STATEMENT.test(failure.driverCode)) reject(failure);
         else this.close(failure);
       };
       try {
@@ -175,7 +169,7 @@ export class Connection {
       } catch (error) {
         if (stopped) return;
         timer = setTimeout(() => void attempt(failures + 1), SPARE_RETRY_DELAY);
-        return replacement.failed(error instanceof ConnectionFailure ? error : this.failureOf(error));
+        return replacement.failed(this.failureOf(error));
       }
       if (stopped) return;
       replacement.ready(spare);

@@ -11,7 +11,7 @@ export interface FailingKey {
   retryAt: number;
 }
 
-/** So short that all the keys of a batch can be tried in one round trip. */
+/** The first timeout is so short that all the keys of a failed batch can be tried in one round trip. */
 const FIRST_LOCK_TIMEOUT = 2;
 const LONGEST_LOCK_TIMEOUT = 256;
 const FORGET_AFTER = 5000;

@@ -1,19 +1,16 @@
+import { ignore } from '../../core/caught.js';
 import { backOff } from '../../core/server/back-off.js';
-import { clearTimeout, setTimeout } from '../shared/real-time.js';
+import type { Finding, StrategyContext } from '../../core/strategy.js';
+import { clearTimeout, setTimeout, sleep, soon } from '../shared/real-time.js';
 import { WakeUpProbe } from '../shared/wake-up-probe.js';
-import { SILENCE_TIMEOUT, silenceTimeout, type Connection } from './connection.js';
+import { Connection, SILENCE_TIMEOUT, silenceTimeout, type Driver } from './connection.js';
 import { randomId } from './encoding.js';
-
-/** What the listener needs from the rest of the backend. */
-export interface ListenerOwner {
-  /** Sends a notification from the command connection. One to oneself arrives even through a pooler, and proves nothing. */
-  notify(payload: string): Promise<unknown>;
-  notified(payload: string): void;
-  /** Wake-ups have begun to arrive, or have stopped. */
-  changed(): void;
-  /** The server is there, but a test notification did not arrive. */
-  undelivered(): void;
-}
+import { notListeningFinding, undeliveredFinding } from './findings.js';
+import type { Settings } from './options.js';
+import type { Poller } from './poller.js';
+import type { Tickets } from './postgres.ticket.js';
+import { enrolment } from './sql/epoch.sql.js';
+import { CHANNEL } from './sql/tables.sql.js';
 
 /** A connection that only listens would be dropped by a NAT without a word. */
 const PING_EVERY = 2000;
@@ -21,55 +18,70 @@ const FEATURE_NOT_SUPPORTED = '0A000';
 
 /** The listening connection. It is only relied on once a notification has arrived, and is replaced when it falls silent. */
 export class Listener {
-  /** The advisory lock that the connection holds as this process's sign of life, while wake-ups arrive. */
-  id: number | undefined;
-  /** Whether the first attempt has shown if wake-ups arrive. */
-  tested = false;
-  /** How many test notifications in a row have not arrived. */
-  undelivered = 0;
   readonly #probe = new WakeUpProbe();
   #connection: Connection | undefined;
   #spare: Connection | undefined;
   #timer: NodeJS.Timeout | undefined;
+  /** Whether the first attempt has shown if wake-ups arrive. */
+  #tested = false;
+  /** How many test notifications in a row have not arrived. */
+  #undelivered = 0;
   #failures = 0;
+  #warned = false;
   #closed = false;
 
   constructor(
-    private readonly open: () => Connection,
-    private readonly channel: string,
-    /** SQL to run once wake-ups are known to arrive. */
-    private readonly enrolment: string,
-    private readonly owner: ListenerOwner,
+    private readonly driver: Driver,
+    private readonly settings: Settings,
+    private readonly tickets: Tickets,
+    private readonly poller: Poller,
+    private readonly logger: StrategyContext['logger'],
   ) {}
 
   get server(): string | undefined {
     return this.#connection?.server;
   }
 
+  get polling(): boolean {
+    return this.#tested && this.tickets.steps.connection.listener === undefined;
+  }
+
   /** Resolves once the test notification is sent. It rejects if that fails, but goes on trying until it is closed. */
   async start(timeout = silenceTimeout(this.#failures)): Promise<void> {
+    const { steps } = this.tickets;
     const spare = this.#spare;
     this.#spare = this.#connection = undefined;
     let connection: Connection | undefined;
     try {
-      const opened = (connection = this.#connection = spare && !spare.failure ? spare : this.open());
+      const opened = (connection = this.#connection = spare && !spare.failure ? spare : this.#open());
       opened.onEnd = () => this.#ended();
-      opened.onNotification = (payload) => void (this.#probe.takes(payload) || this.owner.notified(payload));
+      opened.onNotification = (payload) => void (this.#probe.takes(payload) || this.#notified(payload));
       if (opened !== spare) await opened.connect(timeout);
-      await opened.query(`LISTEN "${this.channel}"`, timeout);
-      await this.#probe.start(this.owner.notify, (arrived) => {
-        if (arrived) return void this.#serve(opened).catch(() => opened.close());
-        this.#noteUndelivered();
-        opened.close();
-      });
+      await opened.query(`LISTEN "${CHANNEL}${steps.connection.process}"`, timeout);
+      // The command connection sends the test. A notification to oneself arrives even through a pooler, and proves nothing.
+      await this.#probe.start(
+        (payload) => steps.run('reads', { action: 'notify', payload }),
+        (arrived) => {
+          if (arrived) return void this.#serve(opened).catch(() => opened.close());
+          this.#noteUndelivered();
+          opened.close();
+        },
+      );
       // The probe is cancelled without an error if the connection ends first.
       if (opened.failure) throw opened.failure;
     } catch (error) {
-      if (connection?.failure?.code === FEATURE_NOT_SUPPORTED) return;
+      if (connection?.failure?.driverCode === FEATURE_NOT_SUPPORTED) return;
       if (connection) connection.close();
       else this.#ended();
       throw error;
     }
+  }
+
+  /** Waits for the first test, and tells why waiters poll, if they do. */
+  async findings(): Promise<Finding[]> {
+    while (!this.#tested && !this.#closed) await sleep(20);
+    if (!this.polling) return [];
+    return [(this.#undelivered > 0 ? undeliveredFinding : notListeningFinding)(`${this.server}`)];
   }
 
   close(): void {
@@ -79,43 +91,68 @@ export class Listener {
     this.#spare?.close();
   }
 
+  #open(): Connection {
+    return new Connection(this.driver, this.settings.direct ?? this.settings.commands);
+  }
+
   /** The lock is only taken now: behind a pooler it would stay on a connection that isn't ours. */
   async #serve(connection: Connection): Promise<void> {
     const id = randomId();
     const replacement = {
-      open: this.open,
+      open: () => this.#open(),
       ready: (spare: Connection) => void (this.#spare = spare),
       failed: () => this.#rely(undefined),
     };
-    await connection.query(`SELECT pg_advisory_lock(${id}); ${this.enrolment}`, SILENCE_TIMEOUT);
-    this.#failures = this.undelivered = 0;
+    const { schema, grace } = this.settings;
+    const enrol = grace > 0 ? enrolment(schema, this.tickets.steps.connection.process) : '';
+    await connection.query(`SELECT pg_advisory_lock(${id}); ${enrol}`, SILENCE_TIMEOUT);
+    this.#failures = this.#undelivered = 0;
     while (!connection.failure) {
       this.#rely(id);
       await new Promise((resolve) => (this.#timer = setTimeout(resolve, PING_EVERY)));
-      await connection.query('SELECT 1', SILENCE_TIMEOUT, undefined, replacement);
+      await connection.query('SELECT 1', SILENCE_TIMEOUT, replacement);
     }
   }
 
+  #notified(payload: string): void {
+    const { open, steps } = this.tickets;
+    const [news, request, token, grantedAt] = payload.split(' ');
+    const ticket = open.get(Number(request));
+    if (news === 'granted') ticket?.notified(Number(token), steps.localTimeBefore(Number(grantedAt)));
+    if (news === 'revoked') ticket?.revoked();
+    if (news === 'epoch') steps.recovery?.check();
+  }
+
+  /** `id` is the advisory lock that the connection holds, or undefined if no wake-ups arrive. */
   #rely(id: number | undefined): void {
-    this.tested = true;
-    if (id === this.id) return;
-    this.id = id;
-    this.owner.changed();
+    const { steps } = this.tickets;
+    this.#tested = true;
+    if (id === steps.connection.listener) return;
+    steps.connection.listener = id;
+    // The server may have crashed, and notifications may have been missed.
+    steps.repeatReleases();
+    steps.recovery?.check();
+    this.poller.pollNow();
   }
 
   #noteUndelivered(): void {
-    this.undelivered++;
-    this.owner.undelivered();
+    const { message, remedy } = undeliveredFinding(`${this.server}`);
+    if (!this.#warned) this.logger.warn(`${message} ${remedy}`);
+    this.#warned = true;
+    this.#undelivered++;
+    // Once the connection has ended, a check tells the server that this process polls.
+    soon(() => this.tickets.steps.recovery?.check());
   }
 
   #ended(): void {
     clearTimeout(this.#timer);
     this.#probe.cancel();
     if (this.#closed) return;
-    if (this.#connection?.failure?.code === FEATURE_NOT_SUPPORTED) this.#noteUndelivered();
-    const delay = this.undelivered > 0 ? backOff(this.undelivered, 4000, 300_000) : backOff(++this.#failures, 10, 1000);
+    if (this.#connection?.failure?.driverCode === FEATURE_NOT_SUPPORTED) this.#noteUndelivered();
+    const delay =
+      this.#undelivered > 0 ? backOff(this.#undelivered, 4000, 300_000) : backOff(++this.#failures, 10, 1000);
     // A failure of the attempt ends its connection, and so leads here again.
-    this.#timer = setTimeout(() => this.start().catch(() => {}), delay);
+    this.#timer = setTimeout(() => this.start().catch(ignore), delay);
     this.#rely(undefined);
   }
 }

@@ -2,18 +2,10 @@ import type { ListedLock, LockHolder, LockState } from '../../core/strategy.js';
 import { fromHex, PAST_ALL } from './encoding.js';
 import type { StepQueue } from './step-queue.js';
 
-/** What the step `state` gives. */
+/** What the step `state` gives. The key and the hosts are in hex digits, and the times in Unix milliseconds. */
 interface StoredState {
   readonly key: string;
-  readonly holders: {
-    readonly kind: LockHolder['kind'];
-    readonly token: number;
-    readonly since: number;
-    readonly expiresAt: number;
-    readonly host: string | null;
-    readonly pid: number;
-    readonly turn: boolean;
-  }[];
+  readonly holders: (Omit<LockHolder, 'since' | 'expiresAt'> & { since: number; expiresAt: number })[];
   readonly waiting: number;
 }
 
@@ -22,7 +14,7 @@ const PAGE = 250;
 
 /** `key` is in hex digits. */
 export async function inspect(steps: StepQueue, key: string): Promise<LockState> {
-  return stateOf(await steps.run<StoredState>('reads', { action: 'state', key }));
+  return stateOf(await steps.run<StoredState>('reads', { action: 'state', target: key }));
 }
 
 /** The keys with the most waiters, and then keys that are only held. `namespace` and `prefix` are in hex digits. */
@@ -40,24 +32,22 @@ export async function list(steps: StepQueue, namespace: string, prefix: string, 
 }
 
 async function* states(steps: StepQueue, prefix: string, awaited: boolean): AsyncGenerator<StoredState> {
-  for (let key = prefix; ;) {
-    const action = { action: 'states', key, high: prefix + PAST_ALL, count: PAGE, awaited };
+  for (let low = prefix; ;) {
+    const action = { action: 'states', low, high: prefix + PAST_ALL, count: PAGE, awaited };
     const page = await steps.run<StoredState[]>('reads', action);
     yield* page;
     if (page.length < PAGE) return;
-    key = `${page.at(-1)!.key}00`;
+    low = `${page.at(-1)!.key}00`;
   }
 }
 
 function stateOf({ holders, waiting }: StoredState): LockState {
   return {
-    holders: holders.map(({ kind, token, since, expiresAt, host, pid, turn }) => ({
-      kind,
-      ...(host !== null && { host: fromHex(host), pid }),
-      since: new Date(since),
-      expiresAt: new Date(expiresAt),
-      fencingToken: token,
-      ...(turn && { turn }),
+    holders: holders.map((holder) => ({
+      ...holder,
+      ...(holder.host !== undefined && { host: fromHex(holder.host) }),
+      since: new Date(holder.since),
+      expiresAt: new Date(holder.expiresAt),
     })),
     waiting,
   };

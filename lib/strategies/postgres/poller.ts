@@ -1,6 +1,6 @@
+import { ignore } from '../../core/caught.js';
 import { clearTimeout, setTimeout } from '../shared/real-time.js';
-import type { CommandOwner } from './command-connection.js';
-import type { TicketOwner } from './postgres.ticket.js';
+import type { Tickets } from './postgres.ticket.js';
 
 /** What the step `news` gives. */
 interface News {
@@ -31,17 +31,16 @@ export class Poller {
   #polling = false;
   #closed = false;
 
-  constructor(private readonly backend: TicketOwner & CommandOwner) {}
-
-  /** There is a new waiter or holder. */
-  watch(): void {
-    this.#pause = SHORTEST;
-    this.#pollIn(this.#usualDelay);
+  constructor(private readonly tickets: Tickets) {
+    tickets.onActive = () => {
+      this.#pause = SHORTEST;
+      this.#pollIn(this.#usualDelay);
+    };
   }
 
   /** Notifications may have been missed. */
   pollNow(): void {
-    this.#pollIn(0);
+    if (this.tickets.open.size > 0) this.#pollIn(0);
   }
 
   close(): void {
@@ -50,9 +49,10 @@ export class Poller {
   }
 
   get #usualDelay(): number {
-    const { waiters, tickets, listenerId } = this.backend;
-    if (waiters.size > 0) return listenerId === undefined ? this.#pause : WITH_WAKE_UPS;
-    return tickets.size > 0 && listenerId === undefined ? ONLY_HOLDING : Infinity;
+    const { waiters, open, steps } = this.tickets;
+    const listening = steps.connection.listener !== undefined;
+    if (waiters.size > 0) return listening ? WITH_WAKE_UPS : this.#pause;
+    return open.size > 0 && !listening ? ONLY_HOLDING : Infinity;
   }
 
   #pollIn(delay: number): void {
@@ -64,7 +64,7 @@ export class Poller {
   }
 
   async #poll(): Promise<void> {
-    const { steps, waiters } = this.backend;
+    const { steps, waiters } = this.tickets;
     this.#polling = true;
     this.#delay = Infinity;
     this.#pause = Math.min(this.#pause * 1.25, LONGEST);
@@ -89,16 +89,16 @@ export class Poller {
   }
 
   async #advance(key: string): Promise<void> {
-    while (await this.backend.steps.run('repairs', { action: 'advance', key }));
+    while (await this.tickets.steps.run<boolean>('repairs', { action: 'advance', key }));
   }
 
   /** A grant is not taken from here, since it may not be on disk yet. Its waiter finds that it has no place, and asks again. */
   #readGrants({ unread }: News): void {
-    const { steps, tickets } = this.backend;
+    const { steps, open } = this.tickets;
     for (const [request, revoked, key] of unread) {
-      const ticket = tickets.get(request);
+      const ticket = open.get(request);
       // Its release is on its way, or a failover has undone it.
-      if (!ticket) steps.run('repairs', { action: 'release', key, request }).catch(() => {});
+      if (!ticket) steps.run('repairs', { action: 'release', key, request }).catch(ignore);
       else if (revoked) ticket.revoked();
     }
   }

@@ -1,10 +1,11 @@
-import { InvalidOptionsError } from '../../core/errors.js';
+import { messageOf } from '../../core/caught.js';
+import { BackendUnavailableError, InvalidOptionsError } from '../../core/errors.js';
 import type { Strategy, StrategyContext } from '../../core/strategy.js';
 import { untilReady, type Diagnosis } from '../shared/start-up.js';
 import { Connection, ConnectionFailure, loadDriver, type Driver } from './connection.js';
 import { readOptions, type PostgresOptions, type Settings } from './options.js';
 import { PostgresBackend } from './postgres.backend.js';
-import { prepareSchema, START_UP_TIMEOUT } from './schema.js';
+import { prepareSchema, runAtStartUp, START_UP_TIMEOUT } from './schema.js';
 
 /** Locks, leases, results and worker slots in tables of a PostgreSQL database. It needs the `pg` package. */
 export function postgres(options: PostgresOptions): Strategy {
@@ -69,12 +70,12 @@ const UNREACHABLE = 'Check its address and that it is running, or raise connectT
 
 function diagnose(error: unknown): Diagnosis {
   if (!(error instanceof ConnectionFailure)) throw error;
-  const { message, code, cause } = error;
+  const { message, driverCode: code, driverMessage } = error;
   const find = (table: [RegExp, string][], text: string): string | undefined =>
     table.find(([pattern]) => pattern.test(text))?.[1];
   const passing = find(PASSING, code);
   if (passing) return { message, advice: passing };
-  const final = code === '' || code === '08P01' ? find(FINAL_WITHOUT_CODE, cause) : find(FINAL, code);
+  const final = code === '' || code === '08P01' ? find(FINAL_WITHOUT_CODE, driverMessage) : find(FINAL, code);
   return { message, advice: final ?? UNREACHABLE, final: final !== undefined };
 }
 
@@ -99,8 +100,7 @@ async function startUp(driver: Driver, settings: Settings, context: StrategyCont
       return backend;
     } catch (error) {
       close();
-      // A step fails with an error for users, and the outage has its code.
-      throw backend?.steps.outage?.failure ?? error;
+      throw error;
     }
   };
   const silence = (): Diagnosis => ({
@@ -117,31 +117,24 @@ function open(driver: Driver, settings: Settings): Connection {
   try {
     return new Connection(driver, settings.commands);
   } catch (error) {
-    throw new InvalidOptionsError(`pg refuses the options of postgres(): ${(error as Error).message}`);
+    throw new InvalidOptionsError(`pg refuses the options of postgres(): ${messageOf(error)}`);
   }
 }
 
 async function refuseUnfitServer(connection: Connection): Promise<void> {
-  const refusal = (problem: string, remedy: string): Error =>
-    new ConnectionFailure(`${connection.server} ${problem}.`).toError(remedy);
-  // A standby refuses the level serializable, if that is the default.
-  const select = async (value: string): Promise<string> =>
-    `${await connection.query(`BEGIN ISOLATION LEVEL READ COMMITTED; SELECT ${value}; COMMIT`, START_UP_TIMEOUT)}`;
+  const refusal = (why: string): Error => new BackendUnavailableError(`${connection.server} ${why}`);
 
-  const version = await select('version()');
+  const version = await runAtStartUp(connection, 'SELECT version()');
   const other = version.startsWith('CockroachDB') ? 'CockroachDB' : version.includes('-YB-') && 'YugabyteDB';
   if (other) {
     throw refusal(
-      `is ${other}, whose advisory locks and commits are not PostgreSQL's`,
-      'Keep the locks in PostgreSQL, Redis or ZooKeeper.',
+      `is ${other}, whose advisory locks and commits are not PostgreSQL's. Keep the locks in PostgreSQL, Redis or ZooKeeper.`,
     );
   }
-  const [standby, readOnly, number] = JSON.parse(
-    await select(
-      "json_build_array(pg_is_in_recovery(), current_setting('transaction_read_only'), current_setting('server_version_num'))",
-    ),
-  ) as [boolean, string, string];
-  if (standby) throw refusal('is a read-only standby', 'Give the address of the primary.');
-  if (readOnly === 'on') throw refusal('is read-only', 'Turn default_transaction_read_only off for this role.');
-  if (Number(number) < 120_000) throw refusal('is older than version 12', 'Upgrade it.');
+  const facts = `SELECT json_build_array(
+    pg_is_in_recovery(), current_setting('transaction_read_only'), current_setting('server_version_num'))`;
+  const [standby, readOnly, number] = JSON.parse(await runAtStartUp(connection, facts)) as [boolean, string, string];
+  if (standby) throw refusal('is a read-only standby. Give the address of the primary.');
+  if (readOnly === 'on') throw refusal('is read-only. Turn default_transaction_read_only off for this role.');
+  if (Number(number) < 120_000) throw refusal('is older than version 12. Upgrade it.');
 }

@@ -1,3 +1,4 @@
+import { ignore } from '../../core/caught.js';
 import type { BackendUnavailableError } from '../../core/errors.js';
 import type { LockRequest, Results, Ticket, TicketObserver } from '../../core/strategy.js';
 import { now } from '../shared/real-time.js';
@@ -5,21 +6,55 @@ import { GONE, LEASED, REVOKED, type Action } from './batch.js';
 import { fromHex, toHex } from './encoding.js';
 import type { Lane, Step, StepQueue } from './step-queue.js';
 
-/** What a ticket needs from its backend. */
-export interface TicketOwner {
-  readonly steps: StepQueue;
-  /** By number, the tickets that have yet to be released. */
-  readonly tickets: Map<number, PostgresTicket>;
-  /** Those that the server has put in a queue, in the order in which they asked. */
-  readonly waiters: Set<PostgresTicket>;
-  /** The highest token that this process has been given. */
-  highestToken: number;
-  /** A ticket has begun to wait or to hold. */
-  watch(): void;
-}
+/** A process learns of an epoch's opening by a check, so callers are told to wait this much longer than it is closed. */
+const OPENING_MARGIN = 500;
 
-/** With `found`, the request takes nothing if its key has a result. */
-export type Observer = TicketObserver & { found?(result: string): void };
+/** With `'ask unless result'`, the request takes nothing if its key has a result, and calls `found`. */
+type Ask = 'ask' | 'ask unless result';
+type Observer = TicketObserver & { found?(result: string): void };
+
+/** All the requests of one process. */
+export class Tickets {
+  /** By number, the tickets that have yet to be released. */
+  readonly open = new Map<number, PostgresTicket>();
+  /** Those that the server has put in a queue, in the order in which they asked. */
+  readonly waiters = new Set<PostgresTicket>();
+  lastRequest = 0;
+  /** The highest token that this process has been given. */
+  highestToken = 0;
+  /** Called when a ticket begins to wait or to hold. */
+  onActive: () => void = ignore;
+  /** Until when callers were told to wait for a closed epoch, as a reading of `now()`. */
+  #announcedEnd = -Infinity;
+
+  constructor(readonly steps: StepQueue) {
+    steps.onGranted = (request, token, since) => this.open.get(request)?.granted(token, since);
+    steps.onOutage = (error, since) => {
+      // If the epoch is still closed after the outage, callers need to hear that again.
+      this.#announcedEnd = -Infinity;
+      for (const ticket of this.open.values()) ticket.outage(error, since);
+    };
+  }
+
+  /** `key` is in hex digits, with its namespace. */
+  create(key: string, request: LockRequest, observer: Observer, ask: Ask): Ticket {
+    const ticket = new PostgresTicket(++this.lastRequest, key, request, observer, this, ask);
+    if (this.#announcedEnd > -Infinity) ticket.recovering(Math.max(this.#announcedEnd - now(), OPENING_MARGIN));
+    const { outage } = this.steps;
+    // A request that tries once is not told, since it would end here though the server may be back. It hears of the next attempt.
+    if (outage && request.queue) ticket.outage(outage.failure, outage.since);
+    return ticket;
+  }
+
+  /** Tells the callers how long the epoch stays closed, unless what they have been told is long enough. */
+  announce(closedFor: number): void {
+    if (closedFor === 0) this.#announcedEnd = -Infinity;
+    else if (now() + closedFor + OPENING_MARGIN / 2 > this.#announcedEnd) {
+      this.#announcedEnd = now() + closedFor + OPENING_MARGIN;
+      for (const ticket of this.open.values()) ticket.recovering(closedFor + OPENING_MARGIN);
+    }
+  }
+}
 
 /** One request. On the server it is a row of `lock_waiters` or of `lock_holders`, under its process's id and its number. */
 export class PostgresTicket implements Ticket {
@@ -39,14 +74,13 @@ export class PostgresTicket implements Ticket {
 
   constructor(
     readonly id: number,
-    /** In hex digits, with its namespace. */
     private readonly key: string,
     private readonly request: LockRequest,
     private readonly observer: Observer,
-    private readonly owner: TicketOwner,
-    private readonly action: 'ask' | 'ask unless result',
+    private readonly tickets: Tickets,
+    private readonly action: Ask,
   ) {
-    owner.tickets.set(id, this);
+    tickets.open.set(id, this);
     this.#ask('requests');
   }
 
@@ -59,7 +93,7 @@ export class PostgresTicket implements Ticket {
   reclaim(): void {
     if (this.#state !== 'granted') return;
     if (!this.#handedOn && !this.observer.holds?.()) return this.observer.lost();
-    if (this.#pending) this.owner.steps.withdraw(this.#pending);
+    if (this.#pending) this.tickets.steps.withdraw(this.#pending);
     this.#extend('reclaims', 'persistent', {
       action: 'reclaim',
       kind: this.request.kind,
@@ -95,26 +129,28 @@ export class PostgresTicket implements Ticket {
 
   async makeLease(secret: string, ms: number): Promise<boolean> {
     this.#handedOn = true;
-    return (await this.#asHolder({ action: 'make lease', secret, ms })) !== null;
+    return (await this.#asHolder({ action: 'make lease', secret, ms })) === true;
   }
 
   async reserve(count: number): Promise<number | undefined> {
-    const first = await this.#asHolder({ action: 'reserve', count });
+    const first = await this.#asHolder<number | null>({ action: 'reserve', count });
     if (first === null) return undefined;
-    this.#lastToken = Number(first) + count - 1;
-    this.owner.highestToken = Math.max(this.owner.highestToken, this.#lastToken);
-    return Number(first);
+    this.#lastToken = first + count - 1;
+    this.tickets.highestToken = Math.max(this.tickets.highestToken, this.#lastToken);
+    return first;
   }
 
   async readResult(): Promise<string | undefined> {
-    const result = await this.owner.steps.run('holders', { action: 'read result', key: this.key, request: this.id });
+    const action = { action: 'read result', key: this.key, request: this.id };
+    const result = await this.tickets.steps.run<string | null>('holders', action);
     return result === null ? undefined : fromHex(result);
   }
 
   store(result: string, ms: number, release: boolean): ReturnType<Results['store']> {
     this.#handedOn ||= release;
     return new Promise((resolve, failed) =>
-      this.owner.steps.add('holders', {
+      this.tickets.steps.add({
+        lane: 'holders',
         action: { action: 'store result', key: this.key, request: this.id, ms, value: toHex(result), release },
         repeat: 'safe',
         answered: (outcome) => {
@@ -123,7 +159,7 @@ export class PostgresTicket implements Ticket {
             this.#end();
             this.#mayBeOnServer = false;
           }
-          resolve((outcome as 'stored' | 'forgotten' | null) ?? 'lost');
+          resolve(outcome as 'stored' | 'forgotten' | 'lost');
         },
         failed,
       }),
@@ -135,7 +171,7 @@ export class PostgresTicket implements Ticket {
     this.#end();
     if (!this.#mayBeOnServer) return undefined;
     const action = { action: 'release', key: this.key, request: this.id, held };
-    return (await this.owner.steps.run<number | null>('holders', action)) === GONE ? 'gone' : undefined;
+    return (await this.tickets.steps.run<number | null>('holders', action)) === GONE ? 'gone' : undefined;
   }
 
   /** The server has granted it, for a ttl that began after `since`. It may be told so more than once. */
@@ -143,9 +179,9 @@ export class PostgresTicket implements Ticket {
     if (this.#state !== 'asking') return;
     this.#enter('granted');
     this.#token = token;
-    this.owner.highestToken = Math.max(this.owner.highestToken, token);
+    this.tickets.highestToken = Math.max(this.tickets.highestToken, token);
     this.#mayBeOnServer = true;
-    this.owner.watch();
+    this.tickets.onActive();
     this.observer.held(token, since, this.request.ttl);
   }
 
@@ -159,8 +195,7 @@ export class PostgresTicket implements Ticket {
     this.observer.failed(error, since);
   }
 
-  /** The server has been asked whether this waiter still has its place. If not, it was granted the key, or lost its place
-   * in a crash or a long pause of ours. Asking again deals with both. */
+  /** A waiter without a place was granted the key, or lost its place in a crash or a pause. Asking again deals with both. */
   confirmPlace(present: boolean): void {
     if (this.#pending) return;
     if (!present) this.#ask('repairs');
@@ -170,6 +205,7 @@ export class PostgresTicket implements Ticket {
   #ask(lane: Lane): void {
     const { kind, limit, ttl, queue } = this.request;
     this.#pending = {
+      lane,
       action: { action: this.action, key: this.key, request: this.id, ms: ttl, kind, max_holders: limit, queue },
       repeat: 'persistent',
       sent: this.#mayBeOnServer,
@@ -181,34 +217,35 @@ export class PostgresTicket implements Ticket {
           return this.observer.found?.(fromHex(answer));
         }
         if (answer === REVOKED) return this.revoked();
-        if (answer !== null) return this.granted(Number(answer), sentAt);
+        if (typeof answer === 'number') return this.granted(answer, sentAt);
         if (queue) {
-          this.owner.waiters.add(this);
-          this.owner.watch();
+          this.tickets.waiters.add(this);
+          this.tickets.onActive();
         } else this.#enter('over');
         this.#busy();
       },
       failed: (error) => this.outage(error),
     };
-    this.owner.steps.add(lane, this.#pending);
+    this.tickets.steps.add(this.#pending);
   }
 
   #extend(lane: Lane, repeat: Step['repeat'], action: Action): void {
     this.#pending = {
+      lane,
       action: { ...action, key: this.key, request: this.id, ms: this.request.ttl },
       repeat,
       answered: (answer, sentAt) => {
         this.#pending = undefined;
         if (answer === null) this.observer.lost();
-        else if (Number(answer) === REVOKED) this.revoked();
-        else if (Number(answer) !== LEASED) this.observer.held(Number(answer), sentAt, this.request.ttl);
+        else if (answer === REVOKED) this.revoked();
+        else if (answer !== LEASED) this.observer.held(answer as number, sentAt, this.request.ttl);
       },
       failed: (error, since) => {
         if (repeat !== 'persistent') this.#pending = undefined;
         this.observer.failed(error, since);
       },
     };
-    this.owner.steps.add(lane, this.#pending);
+    this.tickets.steps.add(this.#pending);
   }
 
   #busy(): void {
@@ -218,20 +255,20 @@ export class PostgresTicket implements Ticket {
 
   #end(): void {
     this.#enter('over');
-    this.owner.tickets.delete(this.id);
+    this.tickets.open.delete(this.id);
   }
 
   #enter(state: 'granted' | 'over'): void {
     this.#state = state;
-    this.owner.waiters.delete(this);
+    this.tickets.waiters.delete(this);
     if (!this.#pending) return;
     if (this.#pending.sent) this.#mayBeOnServer = true;
-    this.owner.steps.withdraw(this.#pending);
+    this.tickets.steps.withdraw(this.#pending);
     this.#pending = undefined;
   }
 
-  async #asHolder(action: Action): Promise<string | null> {
+  async #asHolder<Answer = boolean>(action: Action): Promise<Answer | null> {
     if (this.#state !== 'granted') return null;
-    return this.owner.steps.run('holders', { ...action, key: this.key, request: this.id });
+    return this.tickets.steps.run<Answer>('holders', { ...action, key: this.key, request: this.id });
   }
 }

@@ -1,14 +1,14 @@
 import { BackendUnavailableError } from '../../core/errors.js';
 import type { Connection, ConnectionFailure } from './connection.js';
 import { readSchema, type Settings } from './options.js';
-import { changeFunctions } from './sql/changes.sql.js';
-import { epochFunctions } from './sql/epoch.sql.js';
-import { queueFunctions } from './sql/queue.sql.js';
-import { readFunctions } from './sql/reads.sql.js';
-import { requestFunctions } from './sql/requests.sql.js';
-import { singleSteps } from './sql/single.sql.js';
+import { epochs } from './sql/epoch.sql.js';
+import { otherSteps } from './sql/others.sql.js';
+import { queue } from './sql/queue.sql.js';
+import { reads } from './sql/reads.sql.js';
+import { requests } from './sql/requests.sql.js';
+import { shortWays } from './sql/single.sql.js';
 import { stepsProcedure } from './sql/steps.sql.js';
-import { sweepFunctions } from './sql/sweep.sql.js';
+import { sweep } from './sql/sweep.sql.js';
 import { tables } from './sql/tables.sql.js';
 
 /**
@@ -16,6 +16,9 @@ import { tables } from './sql/tables.sql.js';
  * then each call their own functions on the same tables, and neither can overwrite the other's.
  */
 const VERSION = 2;
+
+/** Each gives SQL, from the quoted name of the schema and the prefix of its functions. */
+const PARTS = [tables, queue, requests, epochs, otherSteps, sweep, reads, stepsProcedure, shortWays];
 
 /** A server that has to wake up first can be slow. `connectTimeout` still applies. @internal */
 export const START_UP_TIMEOUT = 10_000;
@@ -32,24 +35,17 @@ export function postgresSchema(schema?: string): string {
   // IF NOT EXISTS would need the right to create a schema, even where it exists.
   return `-- nestjs-distributed, schema version ${VERSION}
 DO $$ BEGIN IF to_regnamespace('"${name}"') IS NULL THEN CREATE SCHEMA "${name}"; END IF; END $$;
-${[
-  tables,
-  queueFunctions,
-  requestFunctions,
-  epochFunctions,
-  changeFunctions,
-  sweepFunctions,
-  readFunctions,
-  stepsProcedure,
-  singleSteps,
-]
-  .map((part) => part(`"${name}"`, functionPrefix(name)))
-  .join('')}`;
+${PARTS.map((part) => part(`"${name}"`, functionPrefix(name))).join('')}`;
 }
 
 /** What the full name of each function begins with. @internal */
 export function functionPrefix(schema: string): string {
   return `"${schema}".lock_v${VERSION}_`;
+}
+
+/** The default isolation won't do: a standby refuses serializable, and an old snapshot hides another's migration. @internal */
+export async function runAtStartUp(connection: Connection, statements: string): Promise<string> {
+  return `${await connection.query(`BEGIN ISOLATION LEVEL READ COMMITTED; ${statements}; COMMIT`, START_UP_TIMEOUT)}`;
 }
 
 /** What the catalog says about the schema. */
@@ -68,9 +64,7 @@ export async function prepareSchema(connection: Connection, { schema, migrate }:
   const sql = postgresSchema(schema);
   const objects = Array.from(sql.matchAll(/^CREATE (?:OR REPLACE )?(\w+) (?:IF NOT EXISTS )?(?:".*?"\.)?(\w+)/gm));
   const query = catalogQuery(schema, objects.map(([, , name]) => name).join());
-  const run = (statements: string): Promise<string | null> =>
-    connection.query(`BEGIN ISOLATION LEVEL READ COMMITTED; ${statements}; COMMIT`, START_UP_TIMEOUT);
-  const find = async (): Promise<Found> => JSON.parse(`${await run(query)}`) as Found;
+  const find = async (): Promise<Found> => JSON.parse(await runAtStartUp(connection, query)) as Found;
 
   let found = await find();
   if (found.missing.length > 0) {
@@ -88,16 +82,15 @@ export async function prepareSchema(connection: Connection, { schema, migrate }:
     if (!migrate) throw new BackendUnavailableError(`${problem}, and migrate is false. Run ${byHand}.`);
 
     // Instances that boot together take turns, and all but the first find nothing to do.
-    await run(`SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = ${START_UP_TIMEOUT / 2};
+    const migration = `SET LOCAL synchronous_commit = on; SET LOCAL lock_timeout = ${START_UP_TIMEOUT / 2};
       SELECT pg_advisory_xact_lock(hashtextextended('"${schema}" migration', 0));
-      DO $migration$ BEGIN IF json_array_length((${query}) -> 'missing') > 0 THEN ${sql} END IF; END $migration$`).catch(
-      (failure: ConnectionFailure) => {
-        if (failure.code !== INSUFFICIENT_PRIVILEGE) throw failure;
-        throw new BackendUnavailableError(
-          `${problem}, and this role may not create it. Have an administrator run ${byHand}.`,
-        );
-      },
-    );
+      DO $migration$ BEGIN IF json_array_length((${query}) -> 'missing') > 0 THEN ${sql} END IF; END $migration$`;
+    await runAtStartUp(connection, migration).catch((failure: ConnectionFailure) => {
+      if (failure.driverCode !== INSUFFICIENT_PRIVILEGE) throw failure;
+      throw new BackendUnavailableError(
+        `${problem}, and this role may not create it. Have an administrator run ${byHand}.`,
+      );
+    });
     found = await find();
   }
 

@@ -1,3 +1,4 @@
+import { ignore } from '../../core/caught.js';
 import { BackendUnavailableError } from '../../core/errors.js';
 import { backOff } from '../../core/server/back-off.js';
 import type { Epoch, Recovery } from '../../core/server/recovery.js';
@@ -8,12 +9,24 @@ import type { CommandConnection } from './command-connection.js';
 import { ConnectionFailure, SILENCE_TIMEOUT } from './connection.js';
 import { FailingKeys, type FailingKey } from './failing-keys.js';
 
+/** The server's epoch, and when the server was started, in Unix milliseconds. */
+export type StoredEpoch = Epoch & { readonly started: number };
+
+/**
+ * Each round trip takes this many steps from each lane, in this order, so that no lane can starve another. `parked` has the
+ * requests that found the table of results locked.
+ */
+const SHARES = { epoch: 1, reclaims: 1024, holders: 1024, requests: 256, repairs: 256, parked: 256, reads: 64 };
+export type Lane = keyof typeof SHARES;
+const LANES = Object.keys(SHARES) as Lane[];
+
 /** Something to send. */
 export interface Step {
+  lane: Lane;
   readonly action: Action;
   /**
-   * After a broken connection an `'unsafe'` step fails, and a `'safe'` one gets one more try. A `'persistent'` one hears of
-   * each failure, and stays until it is answered or withdrawn.
+   * After a broken connection an `'unsafe'` step fails, and a `'safe'` one gets one more try. A `'persistent'` one stays until
+   * it is answered or withdrawn, and its `failed` is only called when the server refuses it.
    */
   readonly repeat: 'unsafe' | 'safe' | 'persistent';
   /** Whether the server may have run it. */
@@ -22,22 +35,6 @@ export interface Step {
   answered(answer: unknown, sentAt: number): void;
   failed?(error: BackendUnavailableError, since?: number): void;
 }
-
-/** What the queue needs from the rest of the backend. */
-export interface StepQueueOwner {
-  /** Missing with a `grace` of 0. */
-  readonly recovery: Recovery<Epoch & { readonly started: number }> | undefined;
-  granted(request: number, token: number, sentAt: number): void;
-  /** Called after each failed attempt while the server is out of reach. */
-  outage(error: BackendUnavailableError, since?: number): void;
-}
-
-/**
- * Each round trip takes this many steps from each lane, in this order, so that no lane can starve another. `parked` has the
- * requests that found the table of results locked.
- */
-const SHARES = { epoch: 1, reclaims: 1024, holders: 1024, requests: 256, repairs: 256, parked: 256, reads: 64 };
-export type Lane = keyof typeof SHARES;
 
 /** Each step takes an advisory lock. By default the server has room for 64 for each connection, and a process has two. */
 const STEPS_PER_BATCH = 128;
@@ -57,64 +54,63 @@ const BLOCKED = new Set(['55P03', '40P01']);
 
 /** The steps of one transaction. */
 interface Batch {
-  readonly steps: { readonly step: Step; readonly lane: Set<Step> }[];
+  readonly steps: Step[];
   /** Set if the batch is for that key alone. */
   readonly key?: FailingKey | undefined;
 }
 
 /** Decides what is sent next. All the steps that gather during one round trip go together in the next, and share its commit. */
 export class StepQueue {
+  /** Missing with a `grace` of 0. */
+  recovery: Recovery<StoredEpoch> | undefined;
   /** The present outage, once a second attempt has failed too. */
   outage: { readonly failure: ConnectionFailure; readonly since: number } | undefined;
+  /** Hears of each grant that a batch has made to this process, also to a waiter that had no step in it. */
+  onGranted: (request: number, token: number, sentAt: number) => void = ignore;
+  /** Called after each failed attempt while the server is of no use. */
+  onOutage: (error: BackendUnavailableError, since?: number) => void = ignore;
   /** A step stays in its lane until it is answered, so a failure leaves the order as it was. */
-  readonly #lanes = {
-    epoch: new Set<Step>(),
-    reclaims: new Set<Step>(),
-    holders: new Set<Step>(),
-    requests: new Set<Step>(),
-    repairs: new Set<Step>(),
-    parked: new Set<Step>(),
-    reads: new Set<Step>(),
-  };
-  readonly #allLanes = Object.values(this.#lanes);
+  readonly #lanes = Object.fromEntries(LANES.map((lane) => [lane, new Set<Step>()])) as Record<Lane, Set<Step>>;
   readonly #failingKeys = new FailingKeys();
   /** When the table of results was last found locked. Until a step gets through, no batch waits for it. */
   #resultsLockedAt: number | undefined;
   /** Releases that the server has confirmed, but may not have on its disk. */
   #unflushed: Action[] = [];
   #clock = { local: -Infinity, server: 0 };
-  #failures = 0;
   #failingSince = 0;
   #busy = false;
   #closed: BackendUnavailableError | undefined;
   #timer: NodeJS.Timeout | undefined;
 
-  constructor(
-    private readonly connection: CommandConnection,
-    private readonly owner: StepQueueOwner,
-  ) {
+  constructor(readonly connection: CommandConnection) {
+    connection.onStall = (failure) => this.#reportOutage(failure);
     connection.onEnd = () => {
       this.repeatReleases();
-      owner.recovery?.check();
+      this.recovery?.check();
     };
   }
 
-  add(lane: Lane, step: Step): void {
+  add(step: Step): void {
     if (this.#closed) return this.#rejectAsClosed(step);
-    this.#lanes[lane].add(step);
+    this.#lanes[step.lane].add(step);
     this.wake();
   }
 
-  /** The step is not sent, or not sent again, and hears nothing more. */
-  withdraw(step: Step): void {
-    for (const lane of this.#allLanes) lane.delete(step);
+  /** The step is not sent, or not sent again, and hears nothing more. It returns false if the step had left the queue. */
+  withdraw(step: Step): boolean {
+    return this.#lanes[step.lane].delete(step);
   }
 
-  /** Resolves to the step's answer, which is null if it had no effect. */
-  run<Answer = string | null>(lane: Lane, action: Action, repeat: 'safe' | 'unsafe' = 'safe'): Promise<Answer> {
+  /** Resolves to the step's answer. */
+  run<Answer>(lane: Lane, action: Action, repeat: 'safe' | 'unsafe' = 'safe'): Promise<Answer> {
     return new Promise((resolve, failed) =>
-      this.add(lane, { action, repeat, answered: (answer) => resolve(answer as Answer), failed }),
+      this.add({ lane, action, repeat, answered: (answer) => resolve(answer as Answer), failed }),
     );
+  }
+
+  /** Sends a step that nobody waits for, until it is answered. */
+  insist(lane: Lane, action: Action, answered: Step['answered'] = ignore): void {
+    this.add({ lane, action, repeat: 'persistent', answered });
   }
 
   /** A reading of `performance.now()` that is no later than that reading of the server's clock, whichever way it has stepped. */
@@ -124,30 +120,29 @@ export class StepQueue {
 
   /** The server may have crashed, which undoes the latest releases. */
   repeatReleases(): void {
-    for (const action of this.#unflushed.splice(0))
-      this.add('repairs', { action, repeat: 'persistent', answered() {} });
+    for (const action of this.#unflushed.splice(0)) this.insist('repairs', action);
   }
 
   /** Tells every step and every waiter that the server is of no use for now. */
   failAll(error: BackendUnavailableError, since?: number): void {
-    for (const lane of this.#allLanes) {
-      for (const step of Array.from(lane))
-        if (step.repeat !== 'persistent' && lane.delete(step)) step.failed?.(error, since);
-    }
-    this.owner.outage(error, since);
+    for (const step of this.#allSteps())
+      if (step.repeat !== 'persistent' && this.withdraw(step)) step.failed?.(error, since);
+    this.onOutage(error, since);
   }
 
   close(): void {
     this.#closed = new BackendUnavailableError(`The connection to ${this.connection.server} was closed.`);
     clearTimeout(this.#timer);
     this.connection.close();
-    for (const lane of this.#allLanes) {
-      for (const step of lane) if (lane.delete(step)) this.#rejectAsClosed(step);
-    }
+    for (const step of this.#allSteps()) if (this.withdraw(step)) this.#rejectAsClosed(step);
   }
 
   #rejectAsClosed(step: Step): void {
     if (step.repeat !== 'persistent') step.failed?.(this.#closed!, performance.now());
+  }
+
+  #allSteps(): Step[] {
+    return LANES.flatMap((lane) => Array.from(this.#lanes[lane]));
   }
 
   /** Sends what is due, unless a round trip is under way. */
@@ -160,18 +155,19 @@ export class StepQueue {
 
   readonly #send = async (): Promise<void> => {
     if (this.#closed) return;
+    const { connection } = this;
     let batches = this.#take();
-    // After a failure it goes on with nothing to send, so that it knows when the server is back.
-    if (this.#failures === 0 && batches.length === 0) {
+    // After a failure we send even an empty batch, to learn when the server is back.
+    if (connection.failures === 0 && batches.length === 0) {
       this.#busy = false;
-      if (this.#allLanes.some((lane) => lane.size > 0)) this.#timer = setTimeout(this.wake, PAUSE_CHECK);
+      if (LANES.some((lane) => this.#lanes[lane].size > 0)) this.#timer = setTimeout(this.wake, PAUSE_CHECK);
       return;
     }
-    if (this.#failures === 0) this.#failingSince = performance.now();
+    if (connection.failures === 0) this.#failingSince = performance.now();
     try {
-      if (this.connection.needsConnecting) {
+      if (connection.needsConnecting) {
         batches = [];
-        await this.connection.connect(this.#failures);
+        await connection.connect();
         batches = this.#take();
       }
       await (this.#exchangeAlone(batches) ?? this.#exchange(batches));
@@ -179,13 +175,14 @@ export class StepQueue {
     } catch (error) {
       if (this.#closed) return;
       const failure = error instanceof ConnectionFailure ? error : new ConnectionFailure(`${error}`);
-      if (failure.code !== IDLE_SESSION_TIMEOUT) {
-        for (const { step, lane } of batches.flatMap(({ steps }) => steps))
-          if (step.repeat === 'unsafe' && lane.delete(step)) step.failed?.(failure.toError(), this.#failingSince);
+      if (failure.driverCode !== IDLE_SESSION_TIMEOUT) {
+        for (const step of batches.flatMap(({ steps }) => steps))
+          if (step.repeat === 'unsafe' && this.withdraw(step)) step.failed?.(failure, this.#failingSince);
       }
       // One broken connection is routine. It becomes an outage when the next one fails too.
-      if (++this.#failures > 1) this.#reportOutage(failure);
-      this.#timer = setTimeout(this.#send, this.#failures === 1 ? 0 : backOff(this.#failures, 10, 300));
+      const failures = ++connection.failures;
+      if (failures > 1) this.#reportOutage(failure);
+      this.#timer = setTimeout(this.#send, failures === 1 ? 0 : backOff(failures, 10, 300));
     }
   };
 
@@ -205,14 +202,14 @@ export class StepQueue {
     };
 
     let values = 0;
-    for (const [name, lane] of Object.entries(this.#lanes)) {
-      let room = this.#shareOf(name as Lane);
-      for (const step of lane) {
+    for (const lane of LANES) {
+      let room = this.#shareOf(lane);
+      for (const step of this.#lanes[lane]) {
         if (room === 0) break;
         const size = step.action.value?.length ?? 0;
         const batch = size > 0 && values > MAX_VALUES ? undefined : batchFor(step.action);
         if (!batch) continue;
-        batch.steps.push({ step, lane });
+        batch.steps.push(step);
         values += size;
         room--;
       }
@@ -221,7 +218,7 @@ export class StepQueue {
   }
 
   #shareOf(lane: Lane): number {
-    const { recovery } = this.owner;
+    const { recovery } = this;
     if (recovery && lane !== 'epoch') {
       if (!recovery.verified) return 0;
       // In a closed epoch the locks are put back first. Then go the lanes that take no lock and no new worker slot.
@@ -233,23 +230,24 @@ export class StepQueue {
     return now() < this.#resultsLockedAt + PARKED_RETRY_DELAY ? 0 : 1;
   }
 
-  /** Sends a step that travels alone the short way. After a failure a batch has to tell the server of the new connection. */
+  /** Tries the short way, if there is only one step and it has not been sent before. */
   #exchangeAlone(batches: Batch[]): Promise<void> | undefined {
     if (batches.length !== 1 || batches[0]!.steps.length !== 1 || batches[0]!.key) return undefined;
-    const { step, lane } = batches[0]!.steps[0]!;
-    if (step.sent || this.#failures > 0 || this.#resultsLockedAt !== undefined) return undefined;
+    const step = batches[0]!.steps[0]!;
+    if (step.sent || this.#resultsLockedAt !== undefined) return undefined;
     const { action } = step;
     const sentAt = performance.now();
-    const reply = this.connection.sendAlone(action, this.owner.recovery?.epoch?.started, this.#reportOutage);
+    const reply = this.connection.sendAlone(action, this.recovery?.epoch?.started);
     if (!reply) return undefined;
     step.sent = true;
     return reply.then((answer) => {
       this.outage = undefined;
-      // Only a request may have had an effect though it missed.
+      // The step now goes in a batch. Only an ask can miss after it has had an effect, when its flush could not start.
       if (answer === null) return void (step.sent = action.action === 'ask');
+      // A grant waits for the disk, and takes all earlier commits there with it.
       if (action.action === 'ask') this.#unflushed.length = 0;
       if (action.action === 'release') this.#noteUnflushed([action]);
-      if (lane.delete(step)) step.answered(action.action === 'ask' ? Number(answer) : answer, sentAt);
+      if (this.withdraw(step)) step.answered(action.action === 'ask' ? Number(answer) : answer, sentAt);
     });
   }
 
@@ -262,41 +260,36 @@ export class StepQueue {
     // An empty batch shows that the server takes writes. Polls and sweeps show it that this process is alive.
     if (batches.length === 0) batches.push({ steps: [] });
     const resultsTimeout = this.#resultsLockedAt === undefined ? LOCK_TIMEOUT : 1;
-    const actions = batches.map(({ steps }) => steps.map(({ step }) => markAsSent(step)));
-    const encoded = batches.map(({ key }, index) =>
-      encodeBatch(actions[index]!, key?.lockTimeout ?? LOCK_TIMEOUT, resultsTimeout, this.owner.recovery?.epoch?.id),
+    const encoded = batches.map(({ steps, key }) =>
+      encodeBatch(steps.map(markAsSent), key?.lockTimeout ?? LOCK_TIMEOUT, resultsTimeout, this.recovery?.epoch?.id),
     );
     const sentAt = performance.now();
-    const { flushed, replies } = await this.connection.send(encoded, this.#failures, this.#reportOutage);
-    this.#failures = 0;
+    const { flushed, replies } = await this.connection.send(encoded);
     this.outage = undefined;
 
-    // A flush takes all earlier commits to the disk with it.
     if (flushed) this.#unflushed.length = 0;
     for (const [index, reply] of replies.entries()) {
-      const [batch, sent] = [batches[index]!, actions[index]!];
-      if ('failure' in reply) this.#batchFailed(batch, sent, reply.failure);
-      else {
-        if (!flushed) this.#noteUnflushed(sent.filter(({ action }) => action === 'release'));
-        this.#batchAnswered(batch, sent, reply, sentAt);
-      }
+      if ('failure' in reply) this.#batchFailed(batches[index]!, reply.failure);
+      else this.#batchAnswered(batches[index]!, reply, sentAt, flushed);
     }
   }
 
-  #batchAnswered({ steps, key }: Batch, sent: Action[], outcome: BatchOutcome, sentAt: number): void {
+  #batchAnswered({ steps, key }: Batch, outcome: BatchOutcome, sentAt: number, flushed: boolean): void {
+    const actions = steps.map(({ action }) => action);
     this.#clock = { local: sentAt, server: outcome.now };
     if (key) this.#failingKeys.succeeded(key);
-    if (sent.some(needsResults)) this.#resultsLockedAt = undefined;
-    const { answers, granted } = decodeBatch(sent, outcome);
-    for (const [index, { step, lane }] of steps.entries())
-      if (answers[index] !== LATER && lane.delete(step)) step.answered(answers[index], sentAt);
-    for (const [request, token] of granted) if (token > 0) this.owner.granted(request, token, sentAt);
+    if (actions.some(needsResults)) this.#resultsLockedAt = undefined;
+    if (!flushed) this.#noteUnflushed(actions.filter(({ action }) => action === 'release'));
+    const { answers, granted } = decodeBatch(actions, outcome);
+    for (const [index, step] of steps.entries())
+      if (answers[index] !== LATER && this.withdraw(step)) step.answered(answers[index], sentAt);
+    for (const [request, token] of granted) if (token > 0) this.onGranted(request, token, sentAt);
   }
 
   /** The server has undone the batch. Its steps are sent again, unless they are known to be at fault. */
-  #batchFailed({ steps, key }: Batch, sent: Action[], { stage, code, message }: BatchFailure): void {
-    for (const [index, { step }] of steps.entries()) step.sent = sent[index]!.again === true;
-    if (stage === 'epoch') return this.owner.recovery!.doubt();
+  #batchFailed({ steps, key }: Batch, { stage, code, message }: BatchFailure): void {
+    for (const step of steps) step.sent = step.action.again === true;
+    if (stage === 'epoch') return this.recovery!.doubt();
     let cause = message.replace(/\.$/, '');
     if (stage === 'results') {
       this.#resultsLockedAt = now();
@@ -305,28 +298,33 @@ export class StepQueue {
       this.#failingKeys.failedAgain(key);
       if (BLOCKED.has(code) && now() < key.since + SILENCE_TIMEOUT) return;
       if (BLOCKED.has(code)) cause = 'another session keeps this key or its rows locked';
-    } else if (sent.some((action) => kindOf(action) !== 'reads')) {
-      for (const action of sent) this.#failingKeys.suspect(action);
+    } else if (steps.some(({ action }) => kindOf(action) !== 'reads')) {
+      for (const { action } of steps) this.#failingKeys.suspect(action);
       return;
     }
     const error = new BackendUnavailableError(`${this.connection.server} refused the request: ${cause}.`);
-    for (const { step, lane } of steps) {
-      if (!lane.has(step)) continue;
-      if (step.repeat !== 'persistent' || stage === 'results') lane.delete(step);
-      if (step.repeat === 'persistent' && stage === 'results') this.#lanes.parked.add(step);
+    for (const step of steps) {
+      if (!this.#lanes[step.lane].has(step)) continue;
+      if (step.repeat !== 'persistent') this.withdraw(step);
+      else if (stage === 'results') this.#park(step);
       step.failed?.(error);
     }
   }
 
-  readonly #reportOutage = (failure: ConnectionFailure): void => {
+  #park(step: Step): void {
+    this.withdraw(step);
+    step.lane = 'parked';
+    this.add(step);
+  }
+
+  #reportOutage(failure: ConnectionFailure): void {
     this.outage = { failure, since: this.#failingSince };
-    this.failAll(failure.toError(), this.#failingSince);
-  };
+    this.failAll(failure, this.#failingSince);
+  }
 }
 
-/** Gives the step as it is sent this time. */
 function markAsSent(step: Step): Action {
-  const action = step.sent ? { ...step.action, again: true } : step.action;
+  if (step.sent) step.action.again = true;
   step.sent = true;
-  return action;
+  return step.action;
 }

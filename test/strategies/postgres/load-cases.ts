@@ -62,7 +62,7 @@ export function loadCases(
     // A new session's counts are its own.
     const sweep = async () => {
       const [{ rows }] = await server().query(`SELECT setval('${schema}.lock_swept_at', 1);
-        SELECT ${schema}.lock_v2_batch(3, 0, NULL, 3, '', NULL, '{"reads":[{"action":"sweep"}],"lockTimeout":200}');
+        SELECT ${schema}.lock_v2_batch(3, 0, NULL, 3, '', NULL, '{"others":[{"action":"sweep"}],"lockTimeout":200}');
         SELECT seq_tup_read + idx_tup_fetch AS rows FROM pg_stat_xact_user_tables WHERE relid = '${schema}.lock_holders'::regclass`);
       return Number(rows);
     };

@@ -41,7 +41,7 @@ test("one caller's locks and replays take one small statement each, and no batch
   proxy.connections.find(({ listens }) => !listens)!.sockets[0]!.on('data', (chunk) => (sent += chunk));
   for (let round = 0; round < 5; round++) expect(await app.locks.withLock('key', () => round)).toBe(round);
   expect(await replay()).toBe('result');
-  expect(sent).not.toMatch(/"(asks|releases|lookUps)"/);
+  expect(sent).not.toMatch(/"(ask|release|ask unless result)"/);
 });
 
 test('a request that goes alone does not pass a waiter whose holder has been swept away', async () => {
@@ -96,7 +96,7 @@ test('many large results that are asked for together all arrive, a few in each r
       backend.results!.request(request, { found, failed, held: failed, busy: failed, lost: failed }),
     );
   expect((await Promise.all(times(6, ask))).map((found) => found === result)).toEqual(times(6, () => true));
-  expect(sent.match(/"lookUps"/g)).toHaveLength(3);
+  expect(sent.match(/"resultsTimeout"/g)).toHaveLength(3);
 });
 
 test('a process that stops reading a large answer blocks no key', async () => {

@@ -15,7 +15,7 @@ export const enrolment = (schema: string, process: number): string =>
   `LISTEN "${EPOCH_CHANNEL}"; SELECT pg_advisory_lock_shared(${listenersOf(`"${schema}"`)}, ${process % TAGS})`;
 
 /** Noticing a loss of data, and putting back what was lost. */
-export const epochFunctions = (s: string, f: string): string => `
+export const epochs = (s: string, f: string): string => `
 -- A promotion begins a new timeline, and a restart doesn't. Where the server won't tell, each restart counts as a failover.
 CREATE OR REPLACE FUNCTION ${f}identity() RETURNS text LANGUAGE plpgsql AS $$
 BEGIN
@@ -46,7 +46,7 @@ BEGIN
 
     began := stored.id IS NULL OR stored.id < known OR stored.server <> epoch.server;
     IF began AND stored.id IS NULL AND known IS NULL AND NOT (SELECT is_called FROM ${s}.lock_epochs) THEN
-      -- The first epoch is open. With its minus, a process that remembers an earlier schema finds it older than its own.
+      -- The first epoch is open. Its id is negative, so a process that remembers a dropped schema takes it for a loss of data.
       epoch.id := -clock;
     ELSIF began THEN
       epoch.id := greatest(clock, known + 1, stored.id + 1);

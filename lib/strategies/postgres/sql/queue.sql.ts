@@ -3,7 +3,7 @@ import { IS_CLOSED } from './epoch.sql.js';
 export const LONGEST_ADVANCE = "interval '50 milliseconds'";
 
 /** The rules of a key's queue. A function that changes a key is only called under that key's advisory lock. */
-export const queueFunctions = (s: string, f: string): string => `
+export const queue = (s: string, f: string): string => `
 -- Unix milliseconds.
 CREATE OR REPLACE FUNCTION ${f}millis(moment timestamptz) RETURNS float8 LANGUAGE sql STABLE AS $$
   SELECT date_part('epoch', moment) * 1000
@@ -70,13 +70,13 @@ BEGIN
     EXIT WHEN NOT FOUND;
     passed := head.place;
     IF head.process <> caller AND NOT ${f}is_alive(head.seen_at, head.listener, head.ttl, moment) THEN
-      -- The + 0 has it search the key's waiters, and not all that the process has.
+      -- The + 0 makes the planner use the index of the key's waiters, and not that of all the process's waiters.
       DELETE FROM ${s}.lock_waiters WHERE process + 0 = head.process AND key = the_key AND ttl <= head.ttl;
       CONTINUE;
     END IF;
     EXIT WHEN NOT ${f}has_room(the_key, head.kind, head.max_holders, moment);
     DELETE FROM ${s}.lock_waiters WHERE ctid = head.address;
-    -- The minus hides the grant from the polls of version 1, which would trust it before it is on disk.
+    -- A negative unread_by hides the grant from the polls of version 1, which would trust it before it is on disk.
     new_token := ${f}grant(the_key, head.process, head.request, head.kind, head.ttl, moment, -head.process);
     IF head.process = caller OR head.listener IS NOT NULL THEN
       grants := grants || ARRAY[[head.request, new_token, CASE head.process WHEN caller THEN 0 ELSE head.process END]];

@@ -1,12 +1,10 @@
-import { lastToken } from './changes.sql.js';
+import { lastToken } from './others.sql.js';
 import { CHANNEL } from './tables.sql.js';
 
 /** The steps that wait for no key. Each gives JSON. */
-export const readFunctions = (s: string, f: string): string => `
+export const reads = (s: string, f: string): string => `
 -- What a process may have missed.
-CREATE OR REPLACE FUNCTION ${f}news(caller bigint) RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-  moment timestamptz := clock_timestamp();
+CREATE OR REPLACE FUNCTION ${f}news(caller bigint, moment timestamptz) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
   RETURN (
     WITH awaited AS MATERIALIZED (
@@ -34,22 +32,20 @@ BEGIN
   );
 END $$;
 
-CREATE OR REPLACE FUNCTION ${f}state(the_key bytea) RETURNS json LANGUAGE plpgsql AS $$
-DECLARE
-  moment timestamptz := clock_timestamp();
+CREATE OR REPLACE FUNCTION ${f}state(the_key bytea, moment timestamptz) RETURNS json LANGUAGE plpgsql AS $$
 BEGIN
   RETURN json_build_object(
     'key', encode(the_key, 'hex'),
     'holders', ARRAY(
-      SELECT json_build_object(
+      SELECT json_strip_nulls(json_build_object(
         'kind', CASE WHEN held_until > moment OR kind = 'lease' THEN kind ELSE 'holdAtLeast' END,
-        'token', token,
-        'since', ${f}millis(granted_at),
-        'expiresAt', ${f}millis(greatest(held_until, kept_until)),
         'host', encode(host, 'hex'),
         'pid', pid,
-        'turn', ${lastToken(s)} IS NOT NULL
-      )
+        'since', ${f}millis(granted_at),
+        'expiresAt', ${f}millis(greatest(held_until, kept_until)),
+        'fencingToken', token,
+        'turn', CASE WHEN ${lastToken(s)} IS NOT NULL THEN true END
+      ))
       FROM ${s}.lock_holders h LEFT JOIN ${s}.lock_processes p ON p.process = h.process AND held_until > moment
       WHERE key = the_key AND greatest(held_until, kept_until) > moment ORDER BY token
     ),
@@ -62,11 +58,11 @@ BEGIN
 END $$;
 
 -- The state of the first keys in a range that have a waiter's row or, unless only_awaited, a holder's.
-CREATE OR REPLACE FUNCTION ${f}states(low bytea, high bytea, how_many integer, only_awaited boolean)
+CREATE OR REPLACE FUNCTION ${f}states(low bytea, high bytea, how_many integer, only_awaited boolean, moment timestamptz)
 RETURNS json LANGUAGE plpgsql SET enable_hashagg = off AS $$
 BEGIN
   RETURN to_json(ARRAY(
-    SELECT ${f}state(key) FROM (
+    SELECT ${f}state(key, moment) FROM (
       (SELECT DISTINCT key FROM ${s}.lock_holders WHERE key >= low AND key < high AND NOT only_awaited
         ORDER BY key LIMIT how_many) UNION
       (SELECT DISTINCT key FROM ${s}.lock_waiters WHERE key >= low AND key < high ORDER BY key LIMIT how_many)
@@ -91,16 +87,16 @@ CREATE OR REPLACE FUNCTION ${f}server() RETURNS json LANGUAGE sql AS $$
 $$;
 
 -- Runs a step that needs no key's advisory lock.
-CREATE OR REPLACE FUNCTION ${f}read(caller bigint, step jsonb) RETURNS json LANGUAGE plpgsql AS $$
+CREATE OR REPLACE FUNCTION ${f}read(caller bigint, step jsonb, moment timestamptz) RETURNS json LANGUAGE plpgsql AS $$
 DECLARE
-  the_key bytea := decode(step ->> 'key', 'hex');
+  target bytea := decode(step ->> 'target', 'hex');
+  low bytea := decode(step ->> 'low', 'hex');
   high bytea := decode(step ->> 'high', 'hex');
-  clock float8 := ${f}millis(clock_timestamp());
 BEGIN
   CASE step ->> 'action'
-  WHEN 'news' THEN RETURN ${f}news(caller);
-  WHEN 'state' THEN RETURN ${f}state(the_key);
-  WHEN 'states' THEN RETURN ${f}states(the_key, high, (step ->> 'count')::integer, (step ->> 'awaited')::boolean);
+  WHEN 'news' THEN RETURN ${f}news(caller, moment);
+  WHEN 'state' THEN RETURN ${f}state(target, moment);
+  WHEN 'states' THEN RETURN ${f}states(low, high, (step ->> 'count')::integer, (step ->> 'awaited')::boolean, moment);
   WHEN 'own rows' THEN
     RETURN to_json(ARRAY(
       SELECT json_build_array(encode(key, 'hex'), request) FROM ${s}.lock_holders WHERE process = caller AND held_until IS NOT NULL
@@ -111,14 +107,14 @@ BEGIN
   WHEN 'notify' THEN PERFORM pg_notify('${CHANNEL}' || caller, step ->> 'payload');
   WHEN 'ping' THEN NULL;
   WHEN 'result expiry' THEN
-    RETURN (SELECT to_json(${f}millis(expires_at)) FROM ${s}.once_results WHERE key = the_key AND expires_at > clock_timestamp());
+    RETURN (SELECT to_json(${f}millis(expires_at)) FROM ${s}.once_results WHERE key = target AND expires_at > moment);
   WHEN 'read slot' THEN
-    RETURN json_build_array((SELECT encode(record, 'hex') FROM ${s}.worker_slots WHERE key = the_key), clock);
+    RETURN json_build_array((SELECT encode(record, 'hex') FROM ${s}.worker_slots WHERE key = target), ${f}millis(moment));
   WHEN 'read tick' THEN
-    RETURN json_build_array((SELECT encode(record, 'hex') FROM ${s}.tick_records WHERE key = the_key), clock);
+    RETURN json_build_array((SELECT encode(record, 'hex') FROM ${s}.tick_records WHERE key = target), ${f}millis(moment));
   WHEN 'list ticks' THEN
     RETURN to_json(ARRAY(
-      SELECT json_build_array(encode(key, 'hex'), encode(record, 'hex')) FROM ${s}.tick_records WHERE key >= the_key AND key < high
+      SELECT json_build_array(encode(key, 'hex'), encode(record, 'hex')) FROM ${s}.tick_records WHERE key >= low AND key < high
     ));
   END CASE;
   RETURN NULL;

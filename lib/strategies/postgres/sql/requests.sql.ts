@@ -15,7 +15,7 @@ const STEPS = `(
  * Asking, renewing and releasing. Each function deals with all the uncontended keys in one statement, and with the rest one by
  * one. Rows are looked up in subqueries, since a join that was planned for an empty table would read all of a full one.
  */
-export const requestFunctions = (s: string, f: string): string => `
+export const requests = (s: string, f: string): string => `
 -- These three return a [request, token, process] for each request that they grant or renew, as advance does. In place of the
 -- token, -1 says that the grant was revoked, 0 that it has become a lease, and -2 that its first release didn't find it.
 CREATE OR REPLACE FUNCTION ${f}ask(caller bigint, steps jsonb, moment timestamptz)

@@ -1,13 +1,13 @@
 import { BY_INDEX } from './steps.sql.js';
 
-/** They wait for no lock, since the long way knows how to. */
+/** The short ways wait for no lock. They leave that to the batch that follows a miss. */
 const SETTINGS = `SET lock_timeout = 1 ${BY_INDEX}`;
 
 /** A snapshot that is older than the key's advisory lock would not show what its last holder wrote. */
 const LOCK_KEY = `current_setting('transaction_isolation') = 'read committed'
     AND pg_try_advisory_xact_lock(hashtextextended(hex, 0)) AND set_config('synchronous_commit', 'off', true) = 'off'`;
 
-/** A failure is not raised, so no row's contents reach the server's log. The long way meets it again, and reports it. */
+/** A failure is not raised, so no row's contents reach the server's log. The batch that follows meets it again, and reports it. */
 const END = `EXCEPTION WHEN OTHERS THEN
   RETURN NULL;
 END $$;`;
@@ -16,7 +16,7 @@ END $$;`;
  * The short ways, for a step that travels alone and meets nobody. Each is one statement on the tables. In any other case it
  * gives null, and the process sends the step again in a batch. Each expression costs about a microsecond, so there are few.
  */
-export const singleSteps = (s: string, f: string): string => `
+export const shortWays = (s: string, f: string): string => `
 -- It need not read the epoch: another server has another start time, and emptied tables lack the process's row.
 CREATE OR REPLACE FUNCTION ${f}take_free(
   caller bigint, hex text, the_request bigint, its_connection bigint, started bigint, wanted text, ms float8

@@ -30,8 +30,7 @@ DECLARE
   ignored text := set_config('synchronous_commit', 'off', true);
   known record;
   asks jsonb := batch -> 'asks';
-  answers text[];
-  unflushed boolean;
+  answers json[];
   closed boolean;
 BEGIN
   -- The process comes first, and then the keys in one order, so no two batches wait for each other.
@@ -54,7 +53,7 @@ BEGIN
       ON CONFLICT (process) DO UPDATE SET connection = its_connection, listener = its_listener, seen_at = moment;
   END IF;
 
-  -- Behind a pooler the server can change while the connection stays, so each batch has to look.
+  -- Behind a pooler the server can change while the connection stays, so each batch checks the epoch.
   IF ${has('epoch')} THEN
     stage := 'epoch';
     SELECT closed_until IS NOT NULL INTO STRICT closed FROM ${s}.lock_epoch
@@ -70,30 +69,19 @@ BEGIN
 
   stage := 'steps';
   ignored := set_config('lock_timeout', batch ->> 'lockTimeout', true);
-  IF batch -> 'reads' -> 0 ->> 'action' = 'epoch' THEN
-    SELECT json_build_array(answer), began INTO reply, needs_flush FROM ${f}epoch(caller, batch -> 'reads' -> 0);
-  ELSIF ${has('reads')} THEN
-    reply := json_build_array(${f}read(caller, batch -> 'reads' -> 0));
-    needs_flush := batch -> 'reads' -> 0 ->> 'action' IN ('read slot', 'read tick');
-  ELSE
-    PERFORM pg_advisory_xact_lock(id)
-      FROM (SELECT hashtextextended(key, 0) AS id FROM jsonb_array_elements_text(batch -> 'keys') key ORDER BY 1) ids;
-    moment := clock_timestamp();
-    IF ${has('renewals')} THEN grants := ${f}renew(caller, batch -> 'renewals', moment); END IF;
-    IF ${has('changes')} THEN
-      SELECT grants || handed, outcomes, c.needs_flush INTO grants, answers, unflushed
-        FROM ${f}change(caller, batch -> 'changes', moment) c;
-    END IF;
-    IF ${has('releases')} THEN grants := grants || ${f}release(caller, batch -> 'releases', moment); END IF;
-    IF ${has('lookUps')} THEN
-      SELECT * INTO answers, asks, unflushed FROM ${f}look_up(caller, batch -> 'lookUps', moment, flushed_below);
-    END IF;
-    IF asks <> '[]' THEN grants := grants || ${f}ask(caller, asks, moment); END IF;
-    reply := to_json(answers);
-    -- A crash may undo a release or a place in a queue. A process that listens notices the crash, and repeats its releases.
-    needs_flush := grants IS NOT NULL OR unflushed OR (its_listener IS NULL AND ${has('releases')});
+  PERFORM pg_advisory_xact_lock(id)
+    FROM (SELECT hashtextextended(key, 0) AS id FROM jsonb_array_elements_text(batch -> 'keys') key ORDER BY 1) ids;
+  moment := clock_timestamp();
+  IF ${has('renewals')} THEN grants := ${f}renew(caller, batch -> 'renewals', moment); END IF;
+  IF ${has('others')} THEN
+    SELECT o.answers, grants || o.handed, coalesce(batch -> 'asks', to_jsonb(o.asks)), o.needs_flush
+      INTO answers, grants, asks, needs_flush FROM ${f}others(caller, batch -> 'others', moment, flushed_below) o;
   END IF;
-  reply := json_build_object('now', ${f}millis(moment), 'answers', reply, 'grants', grants);
+  IF ${has('releases')} THEN grants := grants || ${f}release(caller, batch -> 'releases', moment); END IF;
+  IF asks IS NOT NULL THEN grants := grants || ${f}ask(caller, asks, moment); END IF;
+  -- A crash may undo a release or a place in a queue. A process that listens notices the crash, and repeats its releases.
+  needs_flush := needs_flush OR grants IS NOT NULL OR (its_listener IS NULL AND ${has('releases')});
+  reply := json_build_object('now', ${f}millis(moment), 'answers', answers, 'grants', grants);
 EXCEPTION WHEN OTHERS THEN
   grants := NULL;
   needs_flush := false;

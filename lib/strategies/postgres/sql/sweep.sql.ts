@@ -5,7 +5,7 @@ const PAGE = 5000;
 const RESULTS_AT_ONCE = 100;
 
 /** Removes what has expired, and what dead processes left. Each function tells whether there is more to remove. */
-export const sweepFunctions = (s: string, f: string): string => `
+export const sweep = (s: string, f: string): string => `
 -- Reads the next page of holders. After the last page it knows which of the silent processes hold nothing, and removes them.
 CREATE OR REPLACE FUNCTION ${f}sweep_holders(moment timestamptz) RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -111,7 +111,7 @@ BEGIN
   ));
   GET DIAGNOSTICS waiters = ROW_COUNT;
 
-  -- An array, unlike OR, calls all three.
+  -- OR would stop at the first that is true. With an array, all three functions run.
   IF true = ANY (ARRAY[waiters = ${AT_ONCE}, ${f}sweep_holders(moment), ${f}sweep_details(moment), ${f}sweep_results(moment)]) THEN
     RETURN true;
   END IF;
