@@ -117,11 +117,14 @@ describe('on one Redis', () => {
     const atStart = dueOf([child], 'done').length;
     await until(() => dueOf([child], 'done').length >= 20);
     const done = dueOf([child], 'done');
-    expect([atStart, done]).toEqual([0, unbroken(done, 1000)]);
+    expect(atStart).toBe(0);
     expect(Date.now() - done[0]!).toBeLessThan(1_060_000);
-    expect(child.output).toMatch(
-      new RegExp(`ERROR.* more than 1000 ticks.* from ${new Date(last + 1000).toJSON()} to `),
-    );
+    // Ticks come due while it counts and runs, so it may meet the limit again. Each tick is run, or logged as skipped.
+    const skipped = Array.from(child.output.matchAll(/ERROR.* more than 1000 ticks.* from (\S+) to (\S+) will not/g));
+    const isSkipped = (due: number) => skipped.some(([, from, to]) => Date.parse(from) <= due && due <= Date.parse(to));
+    const all = Array.from({ length: (done.at(-1)! - last) / 1000 }, (_, index) => last + 1000 * (index + 1));
+    expect(done).toEqual(all.filter((due) => !isSkipped(due)));
+    expect(done[0]! - last).toBeLessThan(86_400_000 - 940_000);
   });
 
   test('a flush repeats and skips no tick', async () => {
