@@ -134,7 +134,13 @@ test('workers shows each state of a slot, and fails when two layouts share the s
   const before = await cli(['workers'], env);
   expect([before.status, before.stderr]).toEqual([0, '']);
   expect(cellsOf(before.stdout)).toMatchObject([
-    { SLOT: '1', STATE: 'held', EPOCH: '1514736000000', BITS: '41/5/5/12' },
+    {
+      SLOT: '1',
+      STATE: 'held',
+      'LEASE ENDS': expect.stringMatching(/^in \d+s$/),
+      EPOCH: '1514736000000',
+      BITS: '41/5/5/12',
+    },
     { SLOT: '2', STATE: 'free', OWNER: '-' },
     { SLOT: '3', STATE: 'expired', MARK: '2024-01-01T00:00:10.000Z', BITS: '-', OWNER: 'web-1/412/x' },
     { SLOT: '4', STATE: 'unreadable' },

@@ -27,7 +27,7 @@ export async function showWorkers(connection: Connection, flags: CommonFlags): P
   else if (workers.length === 0) print(`No worker slot has been used${inNamespace(connection.target)}`);
   else {
     printTable(
-      ['SLOT', 'STATE', 'EXPIRES', 'MARK', 'EPOCH', 'BITS', 'OWNER'],
+      ['SLOT', 'STATE', 'LEASE ENDS', 'MARK', 'EPOCH', 'BITS', 'OWNER'],
       workers.map(({ slot, state, expiresAt, mark, layout, owner }) => [
         slot,
         state,
