@@ -42,7 +42,7 @@ export class ReservedIds implements Ids, RangeSource {
   readonly #generator: Generator;
   readonly #reservation: Reservation;
   #server: SlotServer | undefined;
-  /** The stores of start-up and of the renewals. Closing them ends all that is under way. */
+  /** The store of start-up, which the layout watch goes on using, and that of the renewals. Closing them ends all that is under way. */
   #stores: SlotStore[] = [];
   #started: Promise<void> | undefined;
   #stopped: Promise<unknown> | undefined;

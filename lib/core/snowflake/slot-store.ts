@@ -82,6 +82,7 @@ export class SlotStore {
   /** Repeats a step until the server answers it, or the timeout has passed. */
   async updateText<T>(slot: number, step: Step<string, T>): Promise<T> {
     let left = this.timeout;
+    let earlier: unknown;
     for (let failures = 1; ; failures++) {
       const delay = Math.round(backOff(failures, 100, 400));
       const limit = Math.min(this.attemptTimeout, left);
@@ -92,8 +93,11 @@ export class SlotStore {
         if (this.#closed) throw error;
         // The server is healthy, and the strategy has already paused.
         if (error instanceof RecoveringError) continue;
-        left -= Math.min(this.clock.elapsed() - began, limit) + delay;
-        if (left <= 0) throw error;
+        const took = Math.min(this.clock.elapsed() - began, limit);
+        left -= took + delay;
+        // The last attempt gets only the time that is left. If that ran out, the failure before it says more.
+        if (left <= 0) throw took === limit ? (earlier ?? error) : error;
+        earlier = error;
         this.onFailure?.(error);
       }
       await this.pause(delay);

@@ -23,6 +23,12 @@ describe('ids whose slot is reserved later', () => {
     expect(world.tasks.size).toBe(0);
   });
 
+  it("fail with the server's refusal, also if the last attempt had too little time to hear it", async () => {
+    const world = new World();
+    const machine = Object.assign(world.machine(), { link: 'refused' as const, latency: 1000 });
+    await expect(world.start(FIXED, machine)).rejects.toThrow('The server is away');
+  });
+
   it.each([[FIXED], [{}]])(
     'begin again after a stop, but not while the slot is being handed back (%j)',
     async (options) => {
