@@ -1,4 +1,6 @@
+import { ignore } from './caught.js';
 import { distributedSettings, type DistributedSettings } from './distributed.options.js';
+import { ShuttingDownError } from './errors.js';
 import { DEFAULT_TTL } from './lock/lock.options.js';
 import { Locker } from './lock/locker.js';
 import { safeLogger, type DistributedLogger } from './logger.js';
@@ -14,6 +16,7 @@ import { inTurns } from './turns.js';
 export class Runtime {
   /** Connects the strategies and starts the ids: at the start, and at each `reopen`. */
   connect = async (): Promise<void> => {};
+  /** Each ends one strategy's attempts to connect, and resolves when none is under way. */
   #stopConnecting: (() => Promise<void>)[] = [];
   /** How much of `shutdownTimeout` has gone into waiting for holders. */
   #waited = 0;
@@ -103,10 +106,18 @@ export class Runtime {
       );
       return;
     }
+    const connect = (strategy: ConnectedStrategy): Promise<void> => {
+      const attempt = new AbortController();
+      const connected = connectOnce(strategy, contextOf(strategy), connectTimeout, attempt);
+      this.#stopConnecting.push(async () => {
+        if (strategy.unreached) attempt.abort();
+        await connected.catch(ignore);
+      });
+      return connected;
+    };
     // All settle first, so that those which connect are closed if another fails.
-    const outcomes = await Promise.allSettled(
-      strategies.map((strategy) => connectOnce(strategy, contextOf(strategy), connectTimeout)),
-    );
+    const outcomes = await Promise.allSettled(strategies.map(connect));
+    if (this.#closing) throw new ShuttingDownError('The application was closed while it was connecting.');
     for (const outcome of outcomes) if (outcome.status === 'rejected') throw outcome.reason;
     await Promise.all(strategies.map(reserveIds));
   }
@@ -114,7 +125,7 @@ export class Runtime {
   /** Ids stop after locks, since the holders that are finishing may need some. */
   async #close(timeout: number): Promise<void> {
     await this.locker.close(timeout);
-    await Promise.all([...this.#stopConnecting.map((stop) => stop()), this.ids.stop()]);
+    await Promise.all([...this.#stopConnecting.splice(0).map((stop) => stop()), this.ids.stop()]);
     this.locker.alarms.stop();
     await Promise.all([...this.locker.strategies.values()].map((strategy) => strategy.close()));
   }

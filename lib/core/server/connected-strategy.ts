@@ -17,8 +17,9 @@ const REQUEST_TIMEOUT = 5000;
 
 /** One strategy as an application uses it: its connection, its scheduler, and what its locks share. */
 export class ConnectedStrategy {
-  /** It is there, and may be used, once `unreached` is gone. */
+  /** Don't use it while `unreached` is set: it is then missing, or has been closed. */
   backend!: Backend;
+  /** Takes the requests until the server has been reached. */
   unreached: UnreachedServer | undefined = new UnreachedServer();
   readonly scheduler: Scheduler;
   readonly timeouts: TimeoutLog;
@@ -106,9 +107,12 @@ export class ConnectedStrategy {
         failAfter(timeout, () => `The ${this.definition.name} server gave no answer in time.`);
         try {
           if (this.unreached) await this.unreached.wait();
-          resolve(await send(this.backend));
-          this.failing = false;
-          settle();
+          // If it has failed during that wait, its caller has been told that it was not sent.
+          if (!settled) {
+            resolve(await send(this.backend));
+            this.failing = false;
+            settle();
+          }
         } catch (error) {
           if (error instanceof BackendUnavailableError && !(error instanceof RecoveringError)) this.noteFailure();
           fail(error);

@@ -16,7 +16,7 @@ export function connectOnce(
   strategy: ConnectedStrategy,
   context: ConnectContext,
   timeout: number,
-  attempt = new AbortController(),
+  attempt: AbortController,
 ): Promise<void> {
   const { definition } = strategy;
   return new Promise((resolve, reject) => {

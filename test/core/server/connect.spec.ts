@@ -1,6 +1,7 @@
 import { describe, expect, jest, test } from '@jest/globals';
 import { BackendUnavailableError, DistributedHealthIndicator, memory, WhileLeader } from 'nestjs-distributed';
 import { createDistributed, LockService, SnowflakeService, type Strategy } from 'nestjs-distributed/core';
+import { Runtime } from '../../../lib/core/runtime.js';
 import { recordingLogger, startApp } from '../../support/app.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { gate, until } from '../../support/time.js';
@@ -77,6 +78,42 @@ test('no signal gets the listeners of a dozen strategies, which Node would warn 
   const strategies = Object.fromEntries(Array.from({ length: 12 }, (_, index) => [`extra-${index}`, noting()]));
   await startApp({ strategy: noting(), strategies });
   expect(new Set(signals).size).toBe(13);
+});
+
+describe('while a second attempt at a boot is connecting', () => {
+  async function reopening() {
+    const [server, reachable] = [memory(), gate()];
+    const seen = { attempts: 0, closes: 0 };
+    const connect: Strategy['connect'] = async (context) => {
+      if (++seen.attempts > 1) await reachable.opened;
+      const backend = await server.connect({ ...context, signal: new AbortController().signal });
+      const close = backend.close.bind(backend);
+      return Object.assign(backend, { close: () => (seen.closes++, close()) });
+    };
+    const runtime = await Runtime.start({ strategy: { ...server, connect }, connectTimeout: 1000 }, recordingLogger());
+    onCleanup(() => runtime.close());
+    await runtime.close();
+    const outcome = runtime.reopen().catch(({ code }) => code);
+    await until(() => seen.attempts === 2);
+    return { runtime, reachable, seen, outcome };
+  }
+
+  test('a close ends that boot, and leaves no connection open', async () => {
+    const { runtime, reachable, seen, outcome } = await reopening();
+    const closed = runtime.close();
+    setTimeout(reachable.open, 20);
+    await closed;
+    expect([await outcome, seen.closes]).toEqual(['SHUTTING_DOWN', 2]);
+  });
+
+  test('a request that has timed out is not sent once the server is reached', async () => {
+    const { runtime, reachable, outcome } = await reopening();
+    const send = jest.fn(async () => {});
+    const { strategy } = runtime.locker.settings({});
+    await expect(strategy.ask('new', 'key', send, 20)).rejects.toThrow('no answer in time');
+    reachable.open();
+    expect([await outcome, send.mock.calls]).toEqual([undefined, []]);
+  });
 });
 
 describe('createDistributed', () => {
