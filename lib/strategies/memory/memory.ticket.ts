@@ -148,7 +148,8 @@ export class MemoryTicket implements Ticket {
     if (!holders.delete(this) && !this.#place) return;
     this.#stopWaiting();
     while (waiters.first && waiters.first.#allowed()) waiters.first.#grant();
-    if (holders.size === 0) this.queues.delete(this.request.key);
+    // An observer may have released its grant at once and asked again. The key then has a new queue, which must stay.
+    if (holders.size === 0 && this.queues.get(this.key) === this.#queue) this.queues.delete(this.key);
   }
 
   get #end(): number {

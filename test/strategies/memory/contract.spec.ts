@@ -19,6 +19,20 @@ test('a key that is kept keeps the process alive only while a call waits for it'
   expect(timers()).toBe(idle);
 });
 
+test('a key stays exclusive when a turn gives its grant back, and asks again, while it is being granted', async () => {
+  const { locks } = await startApp({ snowflake: false });
+  const holder = await locks.acquire('key');
+  const leave = new AbortController();
+  const first = locks.acquire('key', { callsPerTurn: 2, signal: leave.signal }).catch(() => {});
+  // Its ttl differs, so it can't use the grant that was asked for the first call.
+  const second = locks.acquire('key', { callsPerTurn: 2, ttl: '40s' });
+  leave.abort();
+  await first;
+  await holder.release();
+  expect((await second).held).toBe(true);
+  expect(await locks.tryAcquire('key')).toBeNull();
+});
+
 describe('a strategy that offers only locks', () => {
   const onlyLocks = (): Strategy => {
     const whole = memory();
