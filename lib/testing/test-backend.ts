@@ -5,6 +5,7 @@ import type { Priority } from '../core/server/scheduler.js';
 import { UnreachedServer } from '../core/server/unreached-server.js';
 import type { Backend, LockRequest, Ticket, TicketObserver } from '../core/strategy.js';
 import { MemoryBackend } from '../strategies/memory/memory.backend.js';
+import type { MemoryTicket } from '../strategies/memory/memory.ticket.js';
 
 const OUTAGE = 'The test made the backend unavailable.';
 
@@ -28,7 +29,10 @@ export class TestBackend extends MemoryBackend {
       void rival?.release();
     } else if (!rival) {
       const observer = { held: ignore, busy: ignore, failed: ignore, lost: () => this.setBusy(key, false) };
+      const waiters = this.#ticketsFor(key).filter((ticket) => !ticket.observer.holds?.());
       this.#rivals.set(key, super.request({ key, kind: 'exclusive', limit: 1, ttl: 0, queue: true }, observer));
+      // In an outage a waiter may have been granted the key unawares. So the waiters queue again, behind the rival.
+      if (this.outage) for (const waiter of waiters) waiter.observer.lost();
     }
   }
 
@@ -53,7 +57,7 @@ export class TestBackend extends MemoryBackend {
 
   /** Takes `key` from its holders, and returns how many there were. */
   revoke(key: string): number {
-    const holders = [...this.tickets].filter((ticket) => ticket.key === key && ticket.observer.holds?.());
+    const holders = this.#ticketsFor(key).filter(({ observer }) => observer.holds?.());
     for (const { observer } of holders) observer.lost();
     return holders.length;
   }
@@ -72,9 +76,13 @@ export class TestBackend extends MemoryBackend {
 
   /** Nobody else shares this server, so there is nothing to hand on. */
   override async close(): Promise<void> {}
+
+  #ticketsFor(key: string): MemoryTicket[] {
+    return [...this.tickets].filter((ticket) => ticket.key === key);
+  }
 }
 
-/** All that is no ticket reaches a backend through `ask`, so this is where an outage fails it. */
+/** The core sends every request that has no ticket through `ask`, so this is where an outage fails those. */
 export class TestStrategy extends ConnectedStrategy {
   declare backend: TestBackend;
 

@@ -159,6 +159,21 @@ describe.each(Object.keys(SETUPS).flatMap((name) => ['real', 'fake'].map((timers
       expect(ran).toEqual(['first', 'second', 'during', 'after']);
     });
 
+    test.each([1, 2])('a key that is made busy in an outage goes to no waiter (callsPerTurn: %i)', async (size) => {
+      const { kit } = await start();
+      const ran: number[] = [];
+      const restore = kit.makeUnavailable();
+      const options = { callsPerTurn: size, wait: Infinity };
+      const calls = [1, 2].map((n) => kit.locks.withLock('key', () => ran.push(n), options));
+      const free = kit.makeBusy('key');
+      restore();
+      await expect(kit.locks.acquire('key')).rejects.toMatchObject({ code: 'LOCK_TIMEOUT' });
+      expect(ran).toEqual([]);
+      free();
+      await Promise.all(calls);
+      expect(ran).toEqual([1, 2]);
+    });
+
     test('a call that waits for its turn is not served during an outage', async () => {
       const { kit } = await start();
       const ran: number[] = [];
