@@ -100,13 +100,15 @@ export class Attempt {
       priority: 'release',
       encode: () => ['release', `${this.id}`, keepFor()],
     };
-    return quorum.decide<boolean, boolean>(
-      (node, lacked, failed) => {
-        if (!this.#touched.has(node)) return lacked(false);
+    return quorum.decide<'done' | 'lacked', boolean>(
+      (node, answered, failed) => {
+        if (!this.#touched.has(node)) return answered('done');
         // A release that ran twice finds no lock the second time.
-        node.release(this.id, question, (reply, _, repeated) => lacked(reply === 0 && !repeated), failed);
+        const onReply = (reply: number, _: number, repeated: boolean): void =>
+          answered(reply === 0 && !repeated ? 'lacked' : 'done');
+        node.release(this.id, question, onReply, failed);
       },
-      (lacked, pending) => granted && reaches(quorum.spare + 1, countOf(true, lacked), pending),
+      (answers, pending) => granted && reaches(quorum.spare + 1, countOf('lacked', answers), pending),
       SLOW_NODE_GRACE,
     );
   }

@@ -112,6 +112,7 @@ export class LocalQueue {
     );
   }
 
+  /** Returns the announcement that tells the nodes of the present waiters. On a slow link its step may be made already. */
   #announce(isRecheck = false): Announcement {
     if (this.#latest && !this.#latest.step) return this.#latest;
     const announcement: Announcement = (this.#latest = { newcomers: [] });
@@ -119,7 +120,7 @@ export class LocalQueue {
     return announcement;
   }
 
-  /** The nodes answer with when to try. */
+  /** Sends an announcement to all nodes. Their answers say when the first waiter should try. */
   #send(announcement: Announcement, isRecheck: boolean, settle: () => void): void {
     const step = (): WaitStep => (announcement.step ??= this.#waitStep());
     const hasWaiters = (): boolean => step()[2] > 0;

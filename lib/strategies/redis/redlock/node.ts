@@ -67,9 +67,14 @@ export class Node {
     return this.server.commands.problem;
   }
 
+  /** It may encode the question before it returns. Either `answered` or `failed` is called, once. */
   send<R>(question: Question, answered: Answered<R> = ignore, failed: (error: Error) => void = ignore): void {
     const { key, helper, priority, light } = question;
-    const encode = (): StepArgs | undefined => question.encode(this) ?? void failed(WITHDRAWN);
+    const encode = (): StepArgs | undefined => {
+      const step = question.encode(this);
+      if (!step) failed(WITHDRAWN);
+      return step;
+    };
     this.server.send({ key, helper, priority, light, encode, answered, failed });
   }
 
@@ -83,14 +88,15 @@ export class Node {
   }
 
   /** Runs a step about the node itself. */
-  ask<R>(step: StepArgs): Promise<R> {
+  ask<R>(encode: () => StepArgs): Promise<R> {
     const key = this.options.names.counter;
-    return new Promise((resolve, reject) => this.send<R>({ key, encode: () => step }, resolve, reject));
+    return new Promise((resolve, reject) => this.send<R>({ key, encode }, resolve, reject));
   }
 
   /** Greets it again on the present connection, since a flush ends a generation without ending a connection. */
   async greet(): Promise<Greeting> {
-    const reply = await this.ask<GreetReply>(this.#greetStep);
+    // After a reconnect the step is sent again, and must then describe the server that is there now.
+    const reply = await this.ask<GreetReply>(() => this.#greetStep);
     try {
       return this.#admit(reply);
     } catch (refusal) {

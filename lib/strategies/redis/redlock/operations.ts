@@ -41,7 +41,7 @@ export class Operations implements Operating {
     const listing = new Listing(this.names, prefix, limit, (key) => this.inspect(key));
     const scanned = this.quorum.decide<void, true>(
       (node, done, failed) => {
-        const scan = node.ask(['votes']).then(() => listing.scan(node.server));
+        const scan = node.ask(() => ['votes']).then(() => listing.scan(node.server));
         scan.then(done, failed);
       },
       () => true,
@@ -68,10 +68,12 @@ export class Operations implements Operating {
     const withoutVote = nodes
       .filter(({ problem }) => !problem)
       .map((node) =>
-        node.ask(['votes']).then(
-          () => [],
-          ({ message }: Error) => [findingsOf('nodes')('warning', message, remedy)],
-        ),
+        node
+          .ask(() => ['votes'])
+          .then(
+            () => [],
+            ({ message }: Error) => [findingsOf('nodes')('warning', message, remedy)],
+          ),
       );
     return (await Promise.all([checkServers(nodes.map(({ server }) => server)), ...withoutVote])).flat();
   }

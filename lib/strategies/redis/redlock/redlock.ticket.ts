@@ -97,7 +97,8 @@ export class RedlockTicket extends TicketBase {
     this.stop();
     const left = isRepeat ? undefined : this.host.left(this, this.#attempt);
     try {
-      if (await (released ?? left)) return 'gone';
+      const wasGone = await (released ?? left);
+      if (wasGone) return 'gone';
     } catch (error) {
       if (this.isReleaseWorthRepeating()) throw error;
     }

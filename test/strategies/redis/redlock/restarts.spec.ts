@@ -1,4 +1,5 @@
 import { describe, expect, test } from '@jest/globals';
+import type { RedlockBackend } from '../../../../lib/strategies/redis/redlock/redlock.backend.js';
 import { Child } from '../../../support/child.js';
 import { moment, until } from '../../../support/time.js';
 import {
@@ -87,6 +88,21 @@ describe('restarts', () => {
     for (const proxy of proxies) proxy.reset();
     for (const proxy of proxies) proxy.heal();
     await expect(call).rejects.toThrow(/may have lost data/);
+  });
+
+  test('count once, even if a greeting that was meant for the old server is sent again', async () => {
+    const [nodes, [restarted]] = await Promise.all([startNodes(3), startNodes(1)]);
+    const { app, proxies } = await appThroughProxies(nodes);
+    const { membership } = app.backend as RedlockBackend;
+    proxies[0]!.drop();
+    const surveyed = membership.survey();
+    await new Promise(setImmediate);
+    proxies[0]!.targetPort = restarted!.port;
+    proxies[0]!.reset();
+    proxies[0]!.heal();
+    await surveyed;
+    await membership.survey();
+    expect(app.logs).toEqual([expect.stringContaining('may have lost data')]);
   });
 
   test('cost no vote where every write is synced to disk', async () => {
