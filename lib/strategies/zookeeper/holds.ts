@@ -87,8 +87,7 @@ export class Holds {
 
   /** Tells whether the hold was still there. */
   async remove(hold: string): Promise<boolean> {
-    this.#timers.get(hold)?.();
-    this.#timers.delete(hold);
+    this.#cancelTimer(hold);
     const [removed] = await Promise.all([
       this.tree.delete(hold),
       this.tree.delete(`${this.#index}/${indexEntryOf(posix.basename(hold))}`),
@@ -119,7 +118,11 @@ export class Holds {
   }
 
   async #sweep(): Promise<void> {
+    const timed = [...this.#timers.keys()];
     const names = await this.tree.list(this.#index);
+    // Another process may have ended or extended a lease of ours. Its timer would otherwise stay for as long as its ttl.
+    const indexed = new Set<string | undefined>(names);
+    for (const hold of timed) if (!indexed.has(indexEntryOf(posix.basename(hold)))) this.#cancelTimer(hold);
     if (names.length === 0) return;
     const now = await this.home.now();
     for (const name of names) {
@@ -140,5 +143,10 @@ export class Holds {
     if (this.#closed || ms > LONGEST_TIMER) return;
     const cancel = realTimer(ms, () => void work().catch(ignore));
     this.#timers.set(path, cancel);
+  }
+
+  #cancelTimer(path: string): void {
+    this.#timers.get(path)?.();
+    this.#timers.delete(path);
   }
 }

@@ -50,6 +50,9 @@ export class ZooKeeperLeases implements Leases {
       if ((current ? [current] : nodes).some(needsOtherSecret)) return false;
       if (current) {
         if (current.node.until! <= site.now) return false;
+        // The change that made the current node creates it again if its reply was lost, and takes it for the lease if its
+        // predecessor still names it. So the predecessor has to go first, or a lease that has ended could come back.
+        await this.#remove(nodes.filter(({ data }) => data.next === current.node.name));
         if (await (ms > 0 ? this.#replace(site, current, nodes, ms) : this.#end(current, nodes))) return true;
         continue;
       }

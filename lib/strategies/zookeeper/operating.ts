@@ -72,17 +72,25 @@ export class ZooKeeperOperating implements Operating {
     const chosen = holders.filter((holder) => token === undefined || holder.token === token);
     const foreign = chosen.find(({ node, data }) => node.until === undefined && !data.revocable);
     if (foreign) throw notRevocable(key, foreign.data);
-    await inBatches(chosen, ({ node, data, holds }) =>
-      Promise.all([
-        node.until === undefined && this.tree.set(`${path}/${node.name}`, describeRevoked(data)),
-        ...holds.map(({ name }) => this.holds.remove(`${path}/${name}`)),
-      ]),
-    );
-    return chosen.map((holder) => holder.token);
+    const requests = chosen.filter(({ node }) => node.until === undefined);
+    await inBatches(requests, ({ node, data }) => this.tree.set(`${path}/${node.name}`, describeRevoked(data)));
+    const tokens = chosen.map((holder) => holder.token);
+    await this.#removeHolds(path, new Set(tokens));
+    return tokens;
   }
 
   async check(): Promise<Finding[]> {
     return [this.tree.session.judgeTimeout(), ...this.warnings];
+  }
+
+  /** A grant may become a lease, and an extension may replace a lease's node, after any read. So this reads until none is left. */
+  async #removeHolds(path: string, tokens: ReadonlySet<number>): Promise<void> {
+    for (;;) {
+      const { holders } = await this.#read(path);
+      const left = holders.filter(({ token }) => tokens.has(token)).flatMap(({ holds }) => holds);
+      if (left.length === 0) return;
+      await inBatches(left, ({ name }) => this.holds.remove(`${path}/${name}`));
+    }
   }
 
   async #stateOf(key: string): Promise<LockState> {

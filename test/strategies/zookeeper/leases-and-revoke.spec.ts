@@ -1,6 +1,6 @@
 import { beforeAll, describe, expect, it } from '@jest/globals';
 import type { Backend } from '../../../lib/core/strategy.js';
-import { gate, until } from '../../support/time.js';
+import { gate, sleep, until } from '../../support/time.js';
 import { ZooKeeperServer } from '../../support/zookeeper-server.js';
 import { connect, connectByProxy, hold, newKey, operator, spyOn, times, wait } from './support.js';
 
@@ -30,7 +30,7 @@ async function lease(backend: Backend, key: string) {
 /** Keeps back the requests of a backend from its next write that `matches` on, until the proxy is healed. */
 function stopAt(
   proxy: { hold(direction: 'requests'): void },
-  method: 'create' | 'set',
+  method: 'create' | 'set' | 'delete',
   matches: (...args: any[]) => boolean,
 ) {
   const stopped = gate();
@@ -150,6 +150,75 @@ describe('a lease', () => {
     expect(await change(backend, key, token, 0)).toBe(true);
   });
 
+  it.each(['confirms its new node', 'removes its old node'])(
+    'keeps the key and is extended if the connection drops as it %s',
+    async (step) => {
+      const [backend, other, key] = [await open(), await open(), newKey()];
+      const token = await lease(backend, key);
+      const waiter = await wait(other, key);
+      let armed = true;
+      const dropAt = (connection: { drop(): void }, path: string) => {
+        if (!armed || !path.includes('-until')) return;
+        armed = false;
+        connection.drop();
+      };
+      spyOn('set', function (original, path, data, version, reply) {
+        if (step.startsWith('confirms') && version === 0) dropAt(this, path);
+        original(path, data, version, reply);
+      });
+      spyOn('delete', function (original, path, ...rest) {
+        dropAt(this, path);
+        original(path, ...rest);
+      });
+      expect([await change(backend, key, token, 2 * LONG), armed]).toEqual([true, false]);
+      expect([(await nodes(key)).length, waiter.heard]).toEqual([2, ['busy']]);
+      expect(await change(other, key, token, 0)).toBe(true);
+      await waiter.hears('held');
+    },
+  );
+
+  it('stays ended if an extension whose replies were lost is repeated while its nodes are being removed', async () => {
+    const [{ backend, proxy }, other, key] = [await connectByProxy(server), await open(), newKey()];
+    const token = await lease(backend, key);
+    const first = `/locks/${key}/${(await nodes(key))[0]}`;
+    let armed = true;
+    spyOn('create', (original, ...args) => (armed && proxy.drop('replies'), original(...args)));
+    const extended = change(backend, key, token, 2 * LONG);
+    await until(async () => (await admin.get(first))!.stat.version === 2);
+    armed = false;
+
+    // The other process's deletes are late, from that of the first node on.
+    const [stopped, goOn] = [gate(), gate()];
+    let late = false;
+    spyOn('delete', function (original, path, ...rest) {
+      const others = this.address.port === server.port;
+      late ||= others && path === first;
+      if (!late || !others) return original(path, ...rest);
+      stopped.open();
+      void goOn.opened.then(() => original(path, ...rest));
+    });
+    const ended = change(other, key, token, 0);
+    await stopped.opened;
+    proxy.heal();
+    await extended;
+    goOn.open();
+    expect([await ended, await nodes(key)]).toEqual([true, []]);
+  });
+
+  it('leaves no timer in the process that made it, once another has ended it', async () => {
+    const maker = await connect({ connect: server.connect, sessionTimeout: 500 }); // It sweeps that often.
+    const [other, key] = [await open(), newKey()];
+    const holder = await hold(maker, key);
+    await maker.leases!.make(holder.ticket, SECRET, 2000);
+    const end = performance.now() + 2000;
+    await holder.release();
+    expect(await change(other, key, holder.token, 0)).toBe(true);
+    const deleted: string[] = [];
+    spyOn('delete', (original, path, ...rest) => (deleted.push(path), original(path, ...rest)));
+    await sleep(end + 100 - performance.now());
+    expect(deleted.filter((path) => path.includes(`${key}/`))).toEqual([]);
+  });
+
   it.each([
     ['requests', true],
     ['replies', false],
@@ -221,6 +290,29 @@ describe('revoke', () => {
     const token = await lease(backend, key);
     expect(await backend.operating!.revoke(key, undefined)).toEqual([token]);
     expect([await nodes(key), await change(backend, key, token, LONG)]).toEqual([[], false]);
+  });
+
+  it('frees a leased key though the lease is extended meanwhile', async () => {
+    const [{ backend: slow, proxy }, owner, key] = [await connectByProxy(server), await open(), newKey()];
+    const token = await lease(owner, key);
+    const stopped = stopAt(proxy, 'delete', (path) => path.includes(`${key}/`));
+    const revoked = slow.operating!.revoke(key, undefined);
+    await stopped;
+    expect(await change(owner, key, token, LONG)).toBe(true);
+    proxy.heal();
+    expect([await revoked, await nodes(key)]).toEqual([[token], []]);
+  });
+
+  it('frees a key though its grant becomes a lease meanwhile', async () => {
+    const [{ backend: slow, proxy }, owner, key] = [await connectByProxy(server), await open(), newKey()];
+    const holder = await hold(owner, key);
+    const stopped = stopAt(proxy, 'set', (path) => path.includes(`${key}/`));
+    const revoked = slow.operating!.revoke(key, undefined);
+    await stopped;
+    expect(await owner.leases!.make(holder.ticket, SECRET, LONG)).toBe(true);
+    await holder.release();
+    proxy.heal();
+    expect([await revoked, await nodes(key)]).toEqual([[holder.token], []]);
   });
 
   it('leaves every holder alone if one does not watch for the mark, and names its process', async () => {
