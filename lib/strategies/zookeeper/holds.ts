@@ -20,7 +20,7 @@ export interface Grant {
 }
 
 /** What has to be read before a hold is made: the server's clock, and the data of the lock's path. */
-export interface Site {
+export interface Preparation {
   readonly lock: string;
   readonly lockData: string;
   readonly now: number;
@@ -44,14 +44,14 @@ export class Holds {
 
   /** Keeps the holder's place for `ms`, and gives the hold's path. If the grant is gone or revoked, nothing is kept. */
   async add({ lock, node, token }: Grant, ms: number, data: string): Promise<string | undefined> {
-    const site = await this.readSite(lock);
-    const [hold, own] = await this.place(site, node, ms, data, () => this.tree.get(`${lock}/${node.name}`));
+    const prepared = await this.prepare(lock);
+    const [hold, own] = await this.place(prepared, node, ms, data, () => this.tree.get(`${lock}/${node.name}`));
     if (own?.stat.czxid === token && !parseData(own.data).revoked) return hold;
     await this.remove(hold);
     return undefined;
   }
 
-  async readSite(lock: string): Promise<Site> {
+  async prepare(lock: string): Promise<Preparation> {
     const [now, stored] = await Promise.all([this.home.now(), this.tree.get(lock)]);
     return { lock, lockData: stored?.data ?? '', now };
   }
@@ -61,7 +61,7 @@ export class Holds {
    * has to find out: its request is sent right behind ours.
    */
   async place<T>(
-    { lock, lockData, now }: Site,
+    { lock, lockData, now }: Preparation,
     beside: LockNode,
     ms: number,
     data: string,

@@ -1,7 +1,7 @@
 import type { Leases } from '../../core/strategy.js';
 import type { Tree } from './client/tree.js';
 import { describeLease, type LockNode, lockPathOf, type NodeData, parseData, parseQueue } from './names.js';
-import type { Holds, Site } from './holds.js';
+import type { Holds, Preparation } from './holds.js';
 import type { ZooKeeperTicket } from './queue/ticket.js';
 
 /** A lease's node goes through these versions. Each step is a versioned write, so of two rival changes only one succeeds. */
@@ -44,16 +44,16 @@ export class ZooKeeperLeases implements Leases {
     const needsOtherSecret = ({ data }: LeaseNode): boolean => (data.secretHash ?? secretHash) !== secretHash;
     for (let lastSeen = ''; ;) {
       const names = await tree.upToDate(() => tree.list(lock));
-      const [site, nodes] = await Promise.all([this.holds.readSite(lock), this.#read(lock, names, token)]);
+      const [prepared, nodes] = await Promise.all([this.holds.prepare(lock), this.#read(lock, names, token)]);
       if (!nodes) continue;
       const current = nodes.find(({ version }) => version === CURRENT);
       if ((current ? [current] : nodes).some(needsOtherSecret)) return false;
       if (current) {
-        if (current.node.until! <= site.now) return false;
+        if (current.node.until! <= prepared.now) return false;
         // The change that made the current node creates it again if its reply was lost, and takes it for the lease if its
         // predecessor still names it. So the predecessor has to go first, or a lease that has ended could come back.
         await this.#remove(nodes.filter(({ data }) => data.next === current.node.name));
-        if (await (ms > 0 ? this.#replace(site, current, nodes, ms) : this.#end(current, nodes))) return true;
+        if (await (ms > 0 ? this.#replace(prepared, current, nodes, ms) : this.#end(current, nodes))) return true;
         continue;
       }
       // Another change may be under way, or its process may have died. The lease is over once nothing moves any more.
@@ -64,14 +64,15 @@ export class ZooKeeperLeases implements Leases {
     }
   }
 
-  /** False if a rival change came first. */
-  async #replace(site: Site, { path, node, data }: LeaseNode, old: LeaseNode[], ms: number): Promise<boolean> {
+  /** Makes a new node current, and removes all the `old` ones. False if a rival change came first. */
+  async #replace(prepared: Preparation, current: LeaseNode, old: LeaseNode[], ms: number): Promise<boolean> {
+    const { path, node, data } = current;
     const { tree } = this;
-    const [hold, replaced] = await this.holds.place(site, node, ms, describeLease(data), (name) =>
+    const [hold, replaced] = await this.holds.place(prepared, node, ms, describeLease(data), (name) =>
       tree.set(path, describeLease(data, name), CURRENT),
     );
     // A write that was repeated after a disconnect fails on its own success.
-    if (replaced || `${site.lock}/${parseData((await tree.get(path))?.data ?? '').next}` === hold) {
+    if (replaced || `${prepared.lock}/${parseData((await tree.get(path))?.data ?? '').next}` === hold) {
       // The server applies these in order, so the old nodes go only after the new one is current.
       await Promise.all([this.#confirm(hold, data), this.#remove(old)]);
       return true;

@@ -40,9 +40,13 @@ export class Addresses {
   async #lookUp(server: Address): Promise<void> {
     const { host, port } = server;
     this.#problem ??= `the DNS lookup of ${host} has had no answer`;
-    const found = await lookup(host, { all: true }).catch((error: unknown) => void (this.#problem = messageOf(error)));
-    const addresses = found?.map(({ address }) => ({ host: address, port }));
-    if (addresses) this.#found.set(server, addresses);
+    try {
+      const found = await lookup(host, { all: true });
+      const addresses = found.map(({ address }) => ({ host: address, port }));
+      this.#found.set(server, addresses);
+    } catch (error) {
+      this.#problem = messageOf(error);
+    }
     this.#lookups.delete(server);
   }
 }

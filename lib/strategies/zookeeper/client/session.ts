@@ -79,7 +79,10 @@ export class Session extends EventEmitter<SessionEvents> {
     return this.disconnectedAt === undefined && this.#connection!.open ? this.#connection : undefined;
   }
 
-  /** Makes a request that outlasts a short disconnect. If its reply is lost, it is made again if `repeatable`. */
+  /**
+   * Makes a request that outlasts a short disconnect, and rejects in an outage. If its reply is lost, the next connection sends
+   * it again, in its order among the others. One that isn't `repeatable` rejects then instead.
+   */
   call<T extends unknown[] = []>(
     request: (connection: Connection, reply: Reply<T>) => void,
     repeatable = true,
@@ -111,7 +114,8 @@ export class Session extends EventEmitter<SessionEvents> {
 
   /** Compares the session timeout that the server granted with the one that was asked for. */
   judgeTimeout(): Finding {
-    const [finding, { timeout }] = [findingsOf('session'), this.context];
+    const finding = findingsOf('session');
+    const { timeout } = this.context;
     const granted = `ZooKeeper granted a session timeout of ${this.#granted} ms`;
     if (this.#granted === timeout) return finding('ok', `${granted}.`);
     const remedy = "Change sessionTimeout, or the server's minSessionTimeout and maxSessionTimeout.";

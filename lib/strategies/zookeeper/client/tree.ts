@@ -29,6 +29,7 @@ export class Tree {
     readonly session: Session,
     readonly access: Access,
   ) {
+    // A request to restrict a node may have been lost with the last connection.
     session.on('connected', () => this.#unrestricted.forEach((path) => this.created(path, true)));
   }
 

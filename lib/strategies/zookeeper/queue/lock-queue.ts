@@ -23,7 +23,7 @@ export const SESSION_BYTES = 512 * 1024;
  */
 export const MAX_UNANSWERED = 128;
 
-/** One session's queues, one for each key in which it has nodes. It takes our other sessions' nodes for another process's. */
+/** One session's queues, one for each key in which it has nodes. To them, our other sessions look like other processes. */
 export class QueueSession {
   readonly idlePaths: IdlePaths;
   readonly nodeData = describeRequest();
@@ -136,7 +136,8 @@ class LockQueue implements TicketQueue, DecidedQueue {
   }
 
   leave(ticket: ZooKeeperTicket): Promise<'gone' | void> {
-    if (!ticket.leaving && !ticket.creating && !ticket.node) {
+    const unsent = !ticket.leaving && !ticket.creating && !ticket.node;
+    if (unsent) {
       this.#unsent.splice(this.#unsent.indexOf(ticket), 1);
       this.#forget(ticket);
     }
@@ -167,6 +168,7 @@ class LockQueue implements TicketQueue, DecidedQueue {
 
   unreachable(error: BackendUnavailableError): void {
     this.#endPause();
+    // This may be the close, after which no timer may be left. After a reconnect, `connected` does what they were set for.
     this.decider.stopTimers();
     this.decider.failed();
     for (const ticket of Array.from(this.#tickets.values())) {
@@ -209,6 +211,7 @@ class LockQueue implements TicketQueue, DecidedQueue {
 
   vanished(ticket: ZooKeeperTicket): void {
     if (ticket.phase === 'gone') return;
+    // A delete of ours on a connection that has since ended may have been applied, and would explain the missing node.
     if (ticket.granted && (ticket.deletedOn?.open ?? true)) ticket.outcome = 'gone';
     this.#forget(ticket);
     ticket.lose();
@@ -321,6 +324,7 @@ class LockQueue implements TicketQueue, DecidedQueue {
     ticket.creating = false;
     if (ticket.leaving) return this.#forget(ticket);
     this.#unsent.push(ticket);
+    // It goes back to its place, since stems sort in the order of the requests.
     this.#unsent.sort((a, b) => (a.stem < b.stem ? -1 : 1));
   }
 

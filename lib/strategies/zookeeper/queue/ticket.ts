@@ -89,8 +89,8 @@ export class ZooKeeperTicket implements Ticket, Renewable {
   }
 
   /**
-   * Runs `makeHold` while the node is still there. If there was an earlier one, it runs after that and is told so. False, from
-   * either, means that the grant is gone.
+   * Runs `makeHold`, and has a release wait for it, so that the node stays meanwhile. A second call waits for the first, and is
+   * `repeated`. It resolves to false if the grant is gone, which `makeHold` reports in the same way.
    */
   async keepWith(makeHold: (grant: Grant, repeated: boolean) => Promise<boolean>): Promise<boolean> {
     if (!this.granted || !this.observer) return false;
