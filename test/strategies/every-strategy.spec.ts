@@ -8,6 +8,7 @@ import { Proxy } from '../support/proxy.js';
 import { strategyOf } from '../support/strategy-spec.js';
 import { block, sleep, until } from '../support/time.js';
 import { expectHarmlessBurst } from './burst.js';
+import { expectSoundMix } from './mixed-calls.js';
 
 /** A call, which tells when its handler begins. */
 type Call = (locks: LockService, key: string, begun: () => void) => Promise<unknown>;
@@ -86,6 +87,13 @@ describe.each(Object.keys(EVERY_STRATEGY))('on %s', (name) => {
       }
     }
     expect(counted).toEqual(ROUND_TRIPS[name]);
+  });
+
+  test('calls with all sorts of options, whose callers leave at odd moments, never overlap and are all served', async () => {
+    const options = { strategy: await strategyOf(servers.specOn(servers.ports)), namespace: randomUUID() };
+    const apps = [await startApp({ ...options, snowflake: false }), await startApp({ ...options, snowflake: false })];
+    const locks = apps.map((app) => app.locks);
+    await expectSoundMix(options.strategy, locks, '2026', 40);
   });
 
   // A pause in an immediate is followed by the timers, before any socket is read.

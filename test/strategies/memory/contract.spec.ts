@@ -2,6 +2,7 @@ import { describe, expect, jest, test } from '@jest/globals';
 import { memory, type Strategy, type StrategyContext } from 'nestjs-distributed';
 import { strategyContract } from 'nestjs-distributed/testing';
 import { startApp } from '../../support/app.js';
+import { expectSoundMix } from '../mixed-calls.js';
 
 for (const { name, run } of strategyContract(memory)) test(name, () => run());
 
@@ -31,6 +32,13 @@ test('a key stays exclusive when a turn gives its grant back, and asks again, wh
   await holder.release();
   expect((await second).held).toBe(true);
   expect(await locks.tryAcquire('key')).toBeNull();
+});
+
+test('calls with all sorts of options, whose callers leave at odd moments, never overlap and are all served', async () => {
+  const strategy = memory();
+  const apps = [await startApp({ strategy, snowflake: false }), await startApp({ strategy, snowflake: false })];
+  const locks = apps.map((app) => app.locks);
+  await expectSoundMix(strategy, locks, '2026', 400);
 });
 
 describe('a strategy that offers only locks', () => {
