@@ -37,9 +37,9 @@ export class Epochs implements RecoverySteps<StoredEpoch> {
     });
   }
 
-  /** It needn't wait for the answers, since the queue sends the check-in only after them. */
+  /** It waits only until each ticket's reclaim or release is in the queue, which sends the check-in after them. */
   async reclaim(): Promise<void> {
-    for (const ticket of this.tickets.open.values()) ticket.reclaim();
+    await Promise.all(Array.from(this.tickets.open.values(), (ticket) => ticket.reclaim()));
   }
 
   async checkIn(epoch: StoredEpoch): Promise<void> {

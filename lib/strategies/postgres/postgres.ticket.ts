@@ -71,6 +71,8 @@ export class PostgresTicket implements Ticket {
   #token = 0;
   #lastToken: number | undefined;
   #keptUntil: number | undefined;
+  /** Set while the check-in waits for this ticket's release. */
+  #onReleased: (() => void) | undefined;
 
   constructor(
     readonly id: number,
@@ -89,10 +91,18 @@ export class PostgresTicket implements Ticket {
     this.#extend('holders', 'safe', { action: 'renew' });
   }
 
-  /** Puts the grant back on a server that may have lost it. A holder that is storing its result needs the grant for that. */
-  reclaim(): void {
+  /**
+   * Puts the grant back on a server that may have lost it. A holder that is storing its result needs the grant for that. If the
+   * holder has finished, this resolves once its release is in the queue: in an open epoch, that release would report a lost lock.
+   */
+  async reclaim(): Promise<void> {
     if (this.#state !== 'granted') return;
-    if (!this.#handedOn && !this.observer.holds?.()) return this.observer.lost();
+    if (!this.#handedOn && !this.observer.holds?.()) {
+      return new Promise((resolve) => {
+        this.#onReleased = resolve;
+        this.observer.lost();
+      });
+    }
     if (this.#pending) this.tickets.steps.withdraw(this.#pending);
     this.#extend('reclaims', 'persistent', {
       action: 'reclaim',
@@ -256,6 +266,7 @@ export class PostgresTicket implements Ticket {
   #end(): void {
     this.#enter('over');
     this.tickets.open.delete(this.id);
+    this.#onReleased?.();
   }
 
   #enter(state: 'granted' | 'over'): void {

@@ -5,7 +5,7 @@ import { PgBouncer } from '../../support/pgbouncer.js';
 import { PostgresServer } from '../../support/postgres-server.js';
 import { Proxy } from '../../support/proxy.js';
 import { SteppedClock } from '../../support/stepped-clock.js';
-import { sleep, until } from '../../support/time.js';
+import { gate, sleep, until } from '../../support/time.js';
 import { stage, start, times, unavailable, urlOn } from './support.js';
 
 let server: PostgresServer;
@@ -168,6 +168,24 @@ describe('emptied tables', () => {
     await locks.withLock('key', () => empty(schema));
     const run = (result: string) => locks.once('key', () => empty(schema).then(() => result), { keep: '1m' });
     expect([await run('first'), await run('second')]).toEqual(['first', 'first']);
+  });
+
+  test('do not fail calls that end as they are found, though most of their releases have to wait in the process', async () => {
+    const { schema, start, untilListening } = stage(server);
+    const proxy = await Proxy.start(server.port);
+    const app = await start({ lock: LONG }, proxy.port, ENDLESS);
+    await untilListening(1, app);
+    const work = gate();
+    let running = 0;
+    const handler = () => (running++, work.opened);
+    const calls = times(2000, (index) => app.locks.withLock(`${index}`, handler).catch(({ code }) => code));
+    await until(() => running === calls.length);
+    proxy.hold();
+    await empty(schema);
+    work.open();
+    proxy.heal();
+    expect((await Promise.all(calls)).filter(Boolean).length).toBe(0);
+    expect(await app.locks.tryAcquire('0')).toBeTruthy();
   });
 
   test('stay closed for the whole grace where a process polls, since it might not have checked in', async () => {
