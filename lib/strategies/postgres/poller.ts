@@ -81,6 +81,8 @@ export class Poller {
     } catch {
       // The step queue has told the waiters.
     }
+    // The last waiter may have left meanwhile, and the end of a lease can be further away than a timer reaches.
+    if (waiters.size === 0) soonest = Infinity;
     const delay = Math.min(this.#delay, this.#usualDelay, soonest);
     this.#polling = false;
     this.#delay = Infinity;

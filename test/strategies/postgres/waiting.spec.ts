@@ -213,3 +213,21 @@ describe('dead waiters', () => {
     expect((await a.backend.inspect('key')).holders).toHaveLength(2);
   });
 });
+
+test('no poll is planned for the end of a long lease once its last waiter has left', async () => {
+  const { backend, untilListening } = stage(server);
+  const proxy = await Proxy.start(server.port);
+  const a = await backend(proxy.port, { grace: 0 });
+  await untilListening(1, a);
+  // Node fires a timer of over 24 days at once, and prints a warning.
+  await a.backend.leases!.make((await a.hold('key')).ticket, 'ab'.repeat(32), 400 * 86_400_000);
+  const waiter = a.ask('key');
+  await waiter.hears('busy');
+  const socket = proxy.connections.find(({ listens }) => !listens)!.sockets[0]!;
+  let polls = 0;
+  await new Promise((left) =>
+    socket.on('data', (chunk) => chunk.includes('"news"') && ++polls === 1 && left(waiter.ticket.release())),
+  );
+  await sleep(100);
+  expect(polls).toBe(1);
+});
