@@ -31,8 +31,8 @@ const hidden = (text: string): Buffer => Object.assign(Buffer.from(text), { toSt
 export class CommandConnection {
   readonly process = randomId();
   /** The advisory lock that the listening connection holds as this process's sign of life, while wake-ups arrive. */
-  listener: number | undefined;
-  /** How many round trips in a row have failed. */
+  listenerLock: number | undefined;
+  /** How many round trips in a row have failed. The step queue counts them, and a `send` that succeeds sets it back. */
   failures = 0;
   onEnd: () => void = ignore;
   /** Hears of each failed attempt to replace a connection that has long been silent. */
@@ -45,8 +45,8 @@ export class CommandConnection {
   #openedAt = 0;
   #sentAt = 0;
   #mayPrepare = true;
-  /** The listener that the last batch told the server of. */
-  #reportedListener: number | undefined;
+  /** The `listenerLock` that the last batch told the server of. */
+  #reportedLock: number | undefined;
   /** All transactions with a lower id are on the server's disk, so reading a result of theirs needs no flush. */
   #flushedBelow: number | undefined;
   readonly #replacement: Replacement = {
@@ -91,9 +91,9 @@ export class CommandConnection {
 
   /** One round trip. `flushed` tells whether all commits so far are on the server's disk. */
   async send(batches: object[]): Promise<{ flushed: boolean; replies: BatchReply[] }> {
-    this.#reportedListener = this.listener;
+    this.#reportedLock = this.listenerLock;
     const work = hidden(JSON.stringify(batches));
-    const values = [this.process, this.#number, this.listener, process.pid, this.#host, this.#flushedBelow, work];
+    const values = [this.process, this.#number, this.listenerLock, process.pid, this.#host, this.#flushedBelow, work];
     const reply = await this.#query('steps', values);
     const [flushedBelow, replies] = JSON.parse(`${reply}`) as [number | null, BatchReply[]];
     this.#flushedBelow = flushedBelow ?? this.#flushedBelow;
@@ -110,9 +110,9 @@ export class CommandConnection {
     const { action, key, request } = step;
     if (action !== 'ask' && action !== 'release' && action !== 'ask unless result') return undefined;
     // Only a batch can tell the server of a new connection or a new listener.
-    if (this.failures > 0 || this.listener !== this.#reportedListener) return undefined;
+    if (this.failures > 0 || this.listenerLock !== this.#reportedLock) return undefined;
     // Without a listener a release has to wait for the disk.
-    if ((action === 'release' && this.listener === undefined) || this.#skips[action]-- > 0) return undefined;
+    if ((action === 'release' && this.listenerLock === undefined) || this.#skips[action]-- > 0) return undefined;
     const values: unknown[] =
       action === 'ask unless result' ? [hidden(key!), this.#flushedBelow] : [this.process, hidden(key!), request];
     if (action === 'ask') values.push(this.#number, started, step.kind, step.ms);
@@ -141,7 +141,7 @@ export class CommandConnection {
   async #query(statement: Statement, values: unknown[]): Promise<string | null> {
     const connection = this.#connection;
     // A pooler that changes the session between transactions would lose a prepared statement. It loses wake-ups too.
-    const prepare = this.#mayPrepare && !this.#mayBypass && this.listener !== undefined;
+    const prepare = this.#mayPrepare && !this.#mayBypass && this.listenerLock !== undefined;
     const name = prepare ? `${statement} ${this.process}` : undefined;
     const timeout = this.#mayBypass ? POOLER_TIMEOUT : silenceTimeout(this.failures);
     this.#sentAt = now();

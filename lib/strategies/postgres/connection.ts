@@ -21,7 +21,7 @@ const AS_TEXT = { getTypeParser: () => (value: string) => value };
 /** A statement was cancelled, timed out on a lock, or named something that is missing or forbidden. The session is still good. */
 const ONLY_THE_STATEMENT = /^(57014|55P03|42...|3F000)$/;
 
-/** Why a query or a connection failed. To a user it is a plain `BackendUnavailableError`. */
+/** Why a query or a connection failed. Users get it as a `BackendUnavailableError` and log it, so no field may hold a secret. */
 export class ConnectionFailure extends BackendUnavailableError {
   override readonly name = BackendUnavailableError.name;
 

@@ -43,7 +43,7 @@ export class Listener {
   }
 
   get polling(): boolean {
-    return this.#tested && this.tickets.steps.connection.listener === undefined;
+    return this.#tested && this.tickets.steps.connection.listenerLock === undefined;
   }
 
   /** Resolves once the test notification is sent. It rejects if that fails, but goes on trying until it is closed. */
@@ -95,20 +95,23 @@ export class Listener {
     return new Connection(this.driver, this.settings.direct ?? this.settings.commands);
   }
 
-  /** The lock is only taken now: behind a pooler it would stay on a connection that isn't ours. */
+  /**
+   * Takes the advisory lock, and pings until the connection ends. The lock has to wait for a test that has passed: behind a
+   * pooler it would stay on a connection that isn't ours.
+   */
   async #serve(connection: Connection): Promise<void> {
     const id = randomId();
     const replacement = {
       open: () => this.#open(),
       ready: (spare: Connection) => void (this.#spare = spare),
-      failed: () => this.#rely(undefined),
+      failed: () => this.#setLock(undefined),
     };
     const { schema, grace } = this.settings;
     const enrol = grace > 0 ? enrolment(schema, this.tickets.steps.connection.process) : '';
     await connection.query(`SELECT pg_advisory_lock(${id}); ${enrol}`, SILENCE_TIMEOUT);
     this.#failures = this.#undelivered = 0;
     while (!connection.failure) {
-      this.#rely(id);
+      this.#setLock(id);
       await new Promise((resolve) => (this.#timer = setTimeout(resolve, PING_EVERY)));
       await connection.query('SELECT 1', SILENCE_TIMEOUT, replacement);
     }
@@ -123,12 +126,12 @@ export class Listener {
     if (news === 'epoch') steps.recovery?.check();
   }
 
-  /** `id` is the advisory lock that the connection holds, or undefined if no wake-ups arrive. */
-  #rely(id: number | undefined): void {
+  /** Says whether wake-ups arrive. If they do, `id` is the advisory lock that the connection holds. */
+  #setLock(id: number | undefined): void {
     const { steps } = this.tickets;
     this.#tested = true;
-    if (id === steps.connection.listener) return;
-    steps.connection.listener = id;
+    if (id === steps.connection.listenerLock) return;
+    steps.connection.listenerLock = id;
     // The server may have crashed, and notifications may have been missed.
     steps.repeatReleases();
     steps.recovery?.check();
@@ -153,6 +156,6 @@ export class Listener {
       this.#undelivered > 0 ? backOff(this.#undelivered, 4000, 300_000) : backOff(++this.#failures, 10, 1000);
     // A failure of the attempt ends its connection, and so leads here again.
     this.#timer = setTimeout(() => this.start().catch(ignore), delay);
-    this.#rely(undefined);
+    this.#setLock(undefined);
   }
 }

@@ -28,7 +28,7 @@ export class Poller {
   #timer: NodeJS.Timeout | undefined;
   #delay = Infinity;
   #pause = SHORTEST;
-  #polling = false;
+  #underWay = false;
   #closed = false;
 
   constructor(private readonly tickets: Tickets) {
@@ -50,7 +50,7 @@ export class Poller {
 
   get #usualDelay(): number {
     const { waiters, open, steps } = this.tickets;
-    const listening = steps.connection.listener !== undefined;
+    const listening = steps.connection.listenerLock !== undefined;
     if (waiters.size > 0) return listening ? WITH_WAKE_UPS : this.#pause;
     return open.size > 0 && !listening ? ONLY_HOLDING : Infinity;
   }
@@ -58,14 +58,14 @@ export class Poller {
   #pollIn(delay: number): void {
     if (this.#closed || delay >= this.#delay) return;
     this.#delay = delay;
-    if (this.#polling) return;
+    if (this.#underWay) return;
     clearTimeout(this.#timer);
     this.#timer = setTimeout(() => void this.#poll(), delay);
   }
 
   async #poll(): Promise<void> {
     const { steps, waiters } = this.tickets;
-    this.#polling = true;
+    this.#underWay = true;
     this.#delay = Infinity;
     this.#pause = Math.min(this.#pause * 1.25, LONGEST);
     let soonest = Infinity;
@@ -84,7 +84,7 @@ export class Poller {
     // The last waiter may have left meanwhile, and the end of a lease can be further away than a timer reaches.
     if (waiters.size === 0) soonest = Infinity;
     const delay = Math.min(this.#delay, this.#usualDelay, soonest);
-    this.#polling = false;
+    this.#underWay = false;
     this.#delay = Infinity;
     // A poll costs the server about a millisecond for every thousand waiters, or for every hundred keys.
     this.#pollIn(Math.max(delay, Math.min(waiters.size / 20, SLOWEST)));

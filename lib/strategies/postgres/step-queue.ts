@@ -242,8 +242,11 @@ export class StepQueue {
     step.sent = true;
     return reply.then((answer) => {
       this.outage = undefined;
-      // The step now goes in a batch. Only an ask can miss after it has had an effect, when its flush could not start.
-      if (answer === null) return void (step.sent = action.action === 'ask');
+      if (answer === null) {
+        // The step goes in a batch next. A miss has changed nothing, unless an ask took its key and then could not flush.
+        step.sent = action.action === 'ask';
+        return;
+      }
       // A grant waits for the disk, and takes all earlier commits there with it.
       if (action.action === 'ask') this.#unflushed.length = 0;
       if (action.action === 'release') this.#noteUnflushed([action]);
@@ -288,6 +291,7 @@ export class StepQueue {
 
   /** The server has undone the batch. Its steps are sent again, unless they are known to be at fault. */
   #batchFailed({ steps, key }: Batch, { stage, code, message }: BatchFailure): void {
+    // This attempt has left no trace, so a step counts as sent only if an earlier attempt may have run it.
     for (const step of steps) step.sent = step.action.again === true;
     if (stage === 'epoch') return this.recovery!.doubt();
     let cause = message.replace(/\.$/, '');
