@@ -49,6 +49,7 @@ export class RedisTicket extends TicketBase implements Waiter {
   /** Whether a step of its own may have ended the grant. If another step then finds no grant, that shows no loss. */
   #isGivingUp = false;
   #releaseAnswered = false;
+  #onEnd: (() => void) | undefined;
   #lease: { readonly secret: string; confirmed: boolean } | undefined;
   /** The tokens that it has reserved, as the script stores them. */
   #turn: string | undefined;
@@ -85,10 +86,10 @@ export class RedisTicket extends TicketBase implements Waiter {
     else this.ask();
   }
 
-  /** Puts its grant back on a server that has lost its data. */
+  /** Puts its grant back on a server that has lost its data. This process checks in once all of these have resolved. */
   async reclaim(): Promise<void> {
     if (!this.#hasGrant) return;
-    if (!this.observer.holds?.()) return this.#lost();
+    if (!this.observer.holds?.()) return this.#giveUpGrant();
     const { ttl, kind, limit } = this.request;
     const step = ['reclaim', `${this.id}`, `${ttl}`, kind, `${limit}`, `${this.#token}`];
     await new Promise<void>((done, failed) =>
@@ -304,8 +305,18 @@ export class RedisTicket extends TicketBase implements Waiter {
     else if (!this.#isGivingUp) this.observer.lost();
   }
 
+  /**
+   * Resolves when the ticket is released. A holder that has finished may have its release waiting in the core's scheduler.
+   * If the epoch opened before that release, it would find no grant, and the holder would be told that it had lost its lock.
+   */
+  async #giveUpGrant(): Promise<void> {
+    this.#lost();
+    if (this.state === 'granted') await new Promise<void>((resolve) => (this.#onEnd = resolve));
+  }
+
   #end(): void {
     this.state = 'released';
+    this.#onEnd?.();
     this.#leaveRoom();
     const keptFor = this.kept ? this.keepFor : 0;
     this.host.untrack(this, this.#lease ? Infinity : keptFor);

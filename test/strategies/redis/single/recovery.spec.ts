@@ -109,6 +109,29 @@ describe('after a flush', () => {
     expect(await holder.once('once', () => 'again', { keep: '1 min' })).toBe('ran');
   });
 
+  test('releases succeed even if they are more than the process sends at once', async () => {
+    const { holder } = await pair(server, { grace: '1 min' });
+    const finish = gate();
+    let running = 0;
+    const calls = Array.from({ length: 4000 }, (_, index) =>
+      holder.withLock(`key${index}`, () => (running++, finish.opened)).catch((error) => error.code),
+    );
+    await until(() => running === calls.length);
+    await server.admin.flushall();
+    finish.open();
+    expect((await Promise.all(calls)).filter(Boolean).length).toBe(0);
+    await holder.acquire('key0', { wait: 0 });
+  });
+
+  test('a holdAtLeast is put back with its holder, and outlasts the release', async () => {
+    const { holder, rival, name } = await pair(server);
+    const lock = await holder.acquire('key', { holdAtLeast: '1 h' });
+    await server.admin.flushall();
+    await expectKept([lock], rival, ['key']);
+    await lock.release();
+    expect(await server.admin.pttl(name)).toBeGreaterThan(3_500_000);
+  });
+
   test('a lease that is being made is kept', async () => {
     const { proxy, holder, rival, name } = await pair(server);
     proxy.hold('replies');
