@@ -271,6 +271,7 @@ export class ServerConnection {
     return keys;
   }
 
+  /** The batch is no longer in flight, which makes room for steps that wait. */
   #land(batch: Batch): void {
     this.#inFlight.leave(batch.item!);
     batch.item = undefined;
@@ -311,7 +312,7 @@ export class ServerConnection {
     this.#putBack(batch.steps);
   }
 
-  /** The connection is gone. What it hadn't answered goes first on the next one. */
+  /** The connection is gone. What it hadn't answered is sent on the next one, ahead of newer steps of the same priority. */
   #recall(): void {
     const batches = this.#inFlight.toArray();
     for (const batch of batches) this.#land(batch);

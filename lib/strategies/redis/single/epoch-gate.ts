@@ -156,11 +156,11 @@ export class EpochGate implements Gate, RecoverySteps<ServerEpoch> {
 
   resume({ id, closedFor, sightings }: ServerEpoch): void {
     const record = sightings.length === 1 ? sightings[0]!.record.key : '';
-    const mode = closedFor > 0 ? `${Math.max(...sightings.map(({ until }) => until))}` : '';
-    const staleBefore = sightings.filter(({ stale }) => stale).map((sighting) => Number(sighting.id));
+    const closedUntil = closedFor > 0 ? `${Math.max(...sightings.map(({ until }) => until))}` : '';
+    const staleIds = sightings.filter(({ stale }) => stale).map((sighting) => Number(sighting.id));
     this.#args = [record, record && id];
-    if (staleBefore.length > 0) this.#args.push(mode, `${Math.max(...staleBefore)}`);
-    else if (mode) this.#args.push(mode);
+    if (staleIds.length > 0) this.#args.push(closedUntil, `${Math.max(...staleIds)}`);
+    else if (closedUntil) this.#args.push(closedUntil);
     this.#opensBy = now() + closedFor;
     const closedEpoch = closedFor > 0 ? id : undefined;
     if (closedEpoch !== this.#announced) {

@@ -58,7 +58,10 @@ export class OneEndpoint extends Topology {
     this.needsDeclaring = await refused;
   }
 
-  /** The first CROSSSLOT shows that there are shards. Only steps that were sent before that was known can do better now. */
+  /**
+   * The first CROSSSLOT shows that there are shards. Steps that were sent with the one counter of an unsharded server are sent
+   * again, each with the counter of its hash slot. A step that is refused with that counter too fails.
+   */
   #resendByHashSlot(steps: Step[], error: Error, counter: string | undefined): boolean {
     if (!/\bCROSSSLOT\b/.test(error.message)) return false;
     if (!this.sharded) {

@@ -245,8 +245,11 @@ export class RedisBackend implements Backend, TicketHost, GateHost {
 
   /** Returns how many holders no message would reach. */
   #renewWithoutWakeUps(): number {
-    const deaf = this.topology.masters.filter(({ reachable, listener }) => reachable && !listener.working);
-    const holders = deaf.flatMap((server) => [...this.ticketsOn(server)]).filter(({ state }) => state === 'granted');
+    const isDeaf = (server: ServerConnection | undefined): boolean => !!server?.reachable && !server.listener.working;
+    if (!this.topology.masters.some(isDeaf)) return 0;
+    const holders = Object.values(this.#tickets).filter(
+      ({ state, lock }) => state === 'granted' && isDeaf(this.topology.serverOf(lock)),
+    );
     for (const holder of holders) holder.renew();
     return holders.length;
   }
