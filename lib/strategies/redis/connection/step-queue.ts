@@ -39,6 +39,11 @@ export interface Step {
 export class StepQueue {
   /** Two for each priority: the steps that were put back, and the new ones. */
   readonly #queues = Object.keys(RANKS).flatMap(() => [new LinkedQueue<Step>(), new LinkedQueue<Step>()]);
+  /** Numbers the steps as each is first put back, which is the order in which they were first sent. */
+  readonly #places = new WeakMap<Step, number>();
+  #nextPlace = 0;
+  /** Whether a step has come back once more, and so may be behind later ones that there was no room to send with it. */
+  #outOfOrder = false;
 
   get empty(): boolean {
     return this.#queues.every(({ size }) => size === 0);
@@ -50,15 +55,31 @@ export class StepQueue {
 
   /** A step that has to be sent again keeps its place ahead of those that were made since. */
   putBack(step: Step): void {
+    if (this.#places.has(step)) this.#outOfOrder = true;
+    else this.#places.set(step, this.#nextPlace++);
     this.#queues[2 * RANKS[step.priority ?? 'usual']]!.join(step);
   }
 
   take(): Step | undefined {
+    if (this.#outOfOrder) this.#restoreOrder();
     for (const queue of this.#queues) if (queue.size > 0) return queue.shift();
     return undefined;
   }
 
   takeAll(): Step[] {
-    return this.#queues.flatMap((queue) => Array.from({ length: queue.size }, () => queue.shift()!));
+    return this.#queues.flatMap(drain);
   }
+
+  #restoreOrder(): void {
+    this.#outOfOrder = false;
+    const byPlace = (a: Step, b: Step): number => this.#places.get(a)! - this.#places.get(b)!;
+    for (const rank of Object.values(RANKS)) {
+      const putBack = this.#queues[2 * rank]!;
+      for (const step of drain(putBack).toSorted(byPlace)) putBack.join(step);
+    }
+  }
+}
+
+function drain(queue: LinkedQueue<Step>): Step[] {
+  return Array.from({ length: queue.size }, () => queue.shift()!);
 }

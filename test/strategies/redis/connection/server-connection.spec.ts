@@ -56,6 +56,27 @@ describe('steps', () => {
     expect(['renewal', 'release', 'last', 'given up'].map((word) => ran.indexOf(word))).toEqual([2048, 2049, 3002, -1]);
   });
 
+  test('keep their order if a second connection drops before all of them have been sent again', async () => {
+    const proxy = await Proxy.start(server.port);
+    const { send } = await connect(proxy.url);
+    const indexes = Array.from({ length: 2048 }, (_, index) => index);
+    const written: number[] = [];
+    const requests = indexes.map((index) =>
+      send('', {
+        encode: () => {
+          // The last step of the first connection ends it, and the first step of the second.
+          if ([2048, 2049].includes(written.push(index))) proxy.reset();
+          return ['request'];
+        },
+      }),
+    );
+    await new Promise((resolve) => setImmediate(resolve));
+    // These go first on the second connection, which leaves no room for the last requests.
+    const releases = Array.from({ length: 8 }, () => send('release', { priority: 'release' }));
+    await Promise.all([...requests, ...releases]);
+    expect(written).toEqual([...indexes, ...indexes.slice(0, -8), ...indexes]);
+  });
+
   test('that each new connection dies of are not sent for ever', async () => {
     const proxy = await Proxy.start(server.port);
     const { send } = await connect(proxy.url);
