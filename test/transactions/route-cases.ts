@@ -1,4 +1,8 @@
 // Transactions that Nest's request pipeline begins, and answers that depend on their commit.
+import { once } from 'node:events';
+import { createServer } from 'node:http';
+import type { AddressInfo } from 'node:net';
+import { promisify } from 'node:util';
 import { expect, test } from '@jest/globals';
 import { Controller, Post, Res, UseInterceptors, type NestInterceptor } from '@nestjs/common';
 import { APP_INTERCEPTOR, NestFactory } from '@nestjs/core';
@@ -62,6 +66,12 @@ export function routeCases(urls: Record<string, string>) {
         await increment();
       }
 
+      @Post('hasty')
+      @Idempotent({ ...REPLAYED, wait: 0 })
+      async hasty() {
+        await increment();
+      }
+
       @Post('intercepted')
       @UseInterceptors(transaction)
       @Idempotent(REPLAYED)
@@ -104,9 +114,18 @@ export function routeCases(urls: Record<string, string>) {
     const url = await listening.opened;
     const endTest = (how: 'commit' | 'rollback') => (testOver.open(how), served);
     onCleanup(() => endTest('rollback'));
-    const post = async (path: string, body?: object) => (await send(`${url}/${path}`, { key: 'k', body })).status;
+    const postTo = (url: string) => async (path: string, body?: object) =>
+      (await send(`${url}/${path}`, { key: 'k', body })).status;
+    /** A second server for the same application, whose requests are in no transaction. */
+    async function outsider() {
+      const server = createServer(app.getHttpAdapter().getInstance());
+      onCleanup(() => promisify(server.close).call(server));
+      await once(server.listen(0, '127.0.0.1'), 'listening');
+      return postTo(`http://127.0.0.1:${(server.address() as AddressInfo).port}`);
+    }
     return {
-      post,
+      post: postTo(url),
+      outsider,
       locks: app.get(LockService),
       total: counter.total,
       timeIsUp,
@@ -159,10 +178,18 @@ export function routeCases(urls: Record<string, string>) {
     },
   );
 
-  test('there, a retry that comes after the answer gets it too', async () => {
+  test('there, a retry that comes after the answer gets it too, and one after a 500 runs again', async () => {
     let runs = 0;
-    const { post } = await start('the test', () => runs++);
-    expect([await post('plain'), await post('plain'), runs]).toEqual([201, 201, 1]);
+    const { post } = await start('the test', () => ++runs === 1 && Promise.reject(new Error('Not yet.')));
+    expect([await post('plain'), await post('plain'), await post('plain'), runs]).toEqual([500, 201, 201, 2]);
+  });
+
+  test('a caller outside that transaction is never given its answer before the commit', async () => {
+    const { post, outsider, total, endTest } = await start('the test');
+    const postOutside = await outsider();
+    expect([await post('hasty'), await post('hasty'), await postOutside('hasty')]).toEqual([201, 201, 409]);
+    await endTest('rollback');
+    expect([await postOutside('hasty'), await total()]).toEqual([201, 1]);
   });
 
   test('an answer that is sent before a commit is stored only if that succeeds', async () => {

@@ -6,7 +6,7 @@ import { currentFrame, nearest, within, type Frame } from '../../core/lock/call-
 import { LockKeeper } from '../../core/lock/lock-keeper.js';
 import type { CallLock, Lock } from '../../core/lock/lock.js';
 import { HeldResponse, type Written } from './held-response.js';
-import { endOrRetry } from './open-transaction.js';
+import type { Arrival } from './open-transaction.js';
 import type { HttpRequest } from './request-identity.js';
 import { toStored, type StoredAnswer } from './stored-answer.js';
 
@@ -94,11 +94,23 @@ export class FirstRun {
   }
 
   /** What `once` is to store. `null` says that the work is done, but there is no answer to give. */
-  async result(): Promise<StoredAnswer | null> {
-    const { before, manual } = this.exchange;
+  async result(arrival: Arrival): Promise<StoredAnswer | null> {
     const written = await this.#written();
-    if (await this.#rolledBack())
-      throw new AnswerNotStored('The answer was sent in a transaction that did not commit.');
+    const { transaction } = this.held;
+    if (transaction && !transaction.ending.passed) {
+      // An answer that is written before the commit goes out at once, since the commit may be waiting for that.
+      this.held.release();
+      await arrival.endOrRetry(transaction);
+    }
+    refuseIfRolledBack(transaction);
+    const answer = await this.#toStore(written);
+    if (transaction && !transaction.ending.passed) await arrival.shareUntilEnd(transaction, answer);
+    refuseIfRolledBack(transaction);
+    return answer;
+  }
+
+  async #toStore(written: Written | undefined): Promise<StoredAnswer | null> {
+    const { before, manual } = this.exchange;
     const running = this.#underWay.size > 0;
     // Middleware with a time limit answers with a 5xx while the handler goes on.
     const byHandler = written && !this.#abandoned && !(running && !manual && written.status >= 500);
@@ -111,16 +123,6 @@ export class FirstRun {
     await Promise.all(this.#underWay);
     if (!byHandler && this.#succeeded) return null;
     throw new AnswerNotStored('The answer is not one to store, so a retry runs the handler.');
-  }
-
-  /** An answer that is written before the commit goes out at once, since the commit may be waiting for that. */
-  async #rolledBack(): Promise<boolean> {
-    const { transaction } = this.held;
-    if (transaction && !transaction.ending.passed) {
-      this.held.release();
-      await endOrRetry(transaction, this.lock.keys[0]!);
-    }
-    return transaction?.failure !== undefined;
   }
 
   /** Nothing may be written at all once the caller has gone: Nest and Fastify then drop a stream. */
@@ -146,6 +148,10 @@ export class FirstRun {
       });
     });
   }
+}
+
+function refuseIfRolledBack(transaction: LockKeeper | undefined): void {
+  if (transaction?.failure) throw new AnswerNotStored('The answer was sent in a transaction that did not commit.');
 }
 
 /** An interceptor or the handler may have wrapped the error, with ours as its cause. */

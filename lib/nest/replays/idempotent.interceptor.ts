@@ -1,21 +1,21 @@
 import type { ServerResponse } from 'node:http';
+import { setImmediate } from 'node:timers/promises';
 import { GoneException, Inject, Injectable, Logger } from '@nestjs/common';
 import type { CallHandler, ExecutionContext, NestInterceptor, Type } from '@nestjs/common';
 import { Observable, type Subscriber } from 'rxjs';
 import { messageOf } from '../../core/caught.js';
 import { ResultNotStoredError } from '../../core/errors.js';
-import { LockService } from '../../core/lock.service.js';
 import { quote } from '../../core/lock/keys.js';
 import type { Lock } from '../../core/lock/lock.js';
 import type { Locker } from '../../core/lock/locker.js';
-import { planOnce } from '../../core/once/once-plan.js';
+import { planOnce, type OnceRequest } from '../../core/once/once-plan.js';
 import type { CheckedOnceOptions } from '../../core/once/once.options.js';
 import { LockInterceptor } from '../binding/lock.interceptor.js';
 import type { DecoratedMethod } from '../decorators/decorated-methods.js';
 import { responseOf } from '../transports/request-frame.js';
 import { AnswerNotStored, FirstRun, type Exchange } from './first-run.js';
 import { headersOf, HeldResponse } from './held-response.js';
-import { noteArrival, rollsBack } from './open-transaction.js';
+import { Arrival } from './open-transaction.js';
 import { fingerprintOf, idempotencyKeyOf, scopePrefix, type HttpRequest } from './request-identity.js';
 import { answersByHand, runLast } from './route-metadata.js';
 import { toReplay, type StoredAnswer } from './stored-answer.js';
@@ -75,20 +75,20 @@ async function serve(
 ): Promise<void> {
   const { route, request, response } = exchange;
   const key = (route.scope ? scopePrefix(route.where, await route.scope(request)) : 'idempotency:all:') + callersKey;
-  noteArrival(key, response);
+  const fingerprint = await fingerprintOf(request);
+  const arrival = new Arrival(locker.settings(route.once.lock).strategy, key, fingerprint, response);
   const unwanted = (): boolean => subscriber.closed || response.headersSent;
   let run: FirstRun | undefined;
   const handler = (lock: Lock): Promise<unknown> => {
     if (unwanted()) throw new AnswerNotStored('The request was answered while it waited for its key.');
     firstRuns.set(response, (run = new FirstRun(exchange, lock)));
     run.handle(next, subscriber);
-    return run.result();
+    return run.result(arrival);
   };
   let stored: unknown = null;
   let failure: unknown;
   try {
-    const once = planOnce(locker, route.once, { label: route.label, method: route.title });
-    stored = await once({ key, fingerprint: await fingerprintOf(request), handler });
+    stored = await onceFor(locker, route, arrival, { key, fingerprint, handler });
   } catch (error) {
     if (!run && !(error instanceof ResultNotStoredError)) throw error;
     failure = error;
@@ -96,16 +96,29 @@ async function serve(
 
   if (run) {
     // The first caller gets its answer even if that was not stored. An error would have it repeat work that is done.
-    const { held } = run;
     firstRuns.delete(response);
-    const countsAsDone = failure === undefined || failure instanceof ResultNotStoredError;
-    if (stored === null && !(failure instanceof AnswerNotStored))
-      warn(route, `did not store its answer for ${quote(key)}. ${countsAsDone ? NOT_KEPT : messageOf(failure)}`);
-    sendOrDrop(response, () => held.release());
-    if (countsAsDone && held.transaction && (await rollsBack(held.transaction))) await forget(locker, route, key);
+    if (stored === null && !(failure instanceof AnswerNotStored)) logNotStored(route, key, failure);
+    sendOrDrop(response, () => run!.held.release());
   } else if (stored === null) throw new GoneException(NO_ANSWER, { cause: failure });
   else if (unwanted()) subscriber.complete();
   else await replay(exchange, stored as StoredAnswer, subscriber);
+}
+
+/** Calls `once`. A retry in the first request's open transaction stops waiting for the key when that shares its answer. */
+async function onceFor(locker: Locker, route: IdempotentRoute, arrival: Arrival, call: OnceRequest): Promise<unknown> {
+  const names = { label: route.label, method: route.title };
+  const { answered } = arrival;
+  if (!answered) return planOnce(locker, route.once, names)(call);
+  // The first request has only now heard of this one. With `wait: 0` it would otherwise have no time to share its answer.
+  await setImmediate();
+  const { lock } = route.once;
+  const signal = AbortSignal.any(lock.signal ? [answered, lock.signal] : [answered]);
+  try {
+    return await planOnce(locker, { ...route.once, lock: { ...lock, signal } }, names)(call);
+  } catch (error) {
+    if (answered.aborted && error === answered.reason) return arrival.sharedAnswer();
+    throw error;
+  }
 }
 
 /**
@@ -140,17 +153,7 @@ function sendOrDrop(response: ServerResponse, send: () => void): void {
   }
 }
 
-async function forget(locker: Locker, route: IdempotentRoute, key: string): Promise<void> {
-  try {
-    await new LockService(locker).forget(key, { strategy: route.once.lock.strategy });
-  } catch (error) {
-    warn(
-      route,
-      `may still replay its answer for ${quote(key)}, whose transaction rolled back. Forget that key. ${messageOf(error)}`,
-    );
-  }
-}
-
-function warn({ where }: IdempotentRoute, message: string): void {
-  new Logger('Distributed').warn(`${where} ${message}`);
+function logNotStored({ where }: IdempotentRoute, key: string, failure: unknown): void {
+  const why = failure === undefined || failure instanceof ResultNotStoredError ? NOT_KEPT : messageOf(failure);
+  new Logger('Distributed').warn(`${where} did not store its answer for ${quote(key)}. ${why}`);
 }
