@@ -35,13 +35,16 @@ export class Lifecycle {
 
   /** Tells the application of `moment` if `end` is the `nth` of the two to reach it. */
   async reach(moment: Moment, nth: 1 | 2, end: object): Promise<void> {
+    // A testing module may serve one application after another, and a boot that failed may be tried again after a close.
+    if (moment === 'init' && this.#state !== 'starting' && this.#heard.get('close')?.size === 2) this.#heard.clear();
     const ends = this.#heard.get(moment) ?? new Set();
     if (ends.has(end)) return;
     this.#heard.set(moment, ends.add(end));
     if (ends.size !== nth) return;
     if (moment === 'init') this.#state = 'starting';
     try {
-      await this.application?.[moment]();
+      // Nest goes on with a boot although the application has been closed meanwhile. That must not open it again.
+      if (moment !== 'start' || !this.#heard.has('stop')) await this.application?.[moment]();
     } catch (error) {
       ends.delete(end);
       if (moment === 'init' || moment === 'start') this.#fail();

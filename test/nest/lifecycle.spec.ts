@@ -11,7 +11,7 @@ import { rootModule, startApp } from '../support/app.js';
 import { Child } from '../support/child.js';
 import { onCleanup } from '../support/cleanup.js';
 import { RedisServer } from '../support/redis-server.js';
-import { until } from '../support/time.js';
+import { gate, until } from '../support/time.js';
 
 let url: string;
 beforeAll(async () => void ({ url } = await RedisServer.start()));
@@ -77,6 +77,37 @@ test.each([
   expect([seen, await app.get(LockService).withLock('key', () => 'ran')]).toEqual([[true, true, true], 'ran']);
   await until(() => app.get(Flaky).leading);
   expect(Object.getOwnPropertyNames(app.get(Flaky))).not.toContain(hook);
+});
+
+test.each(['onModuleInit', 'onApplicationBootstrap'])('a close during %s is not undone by the boot', async (hook) => {
+  const [began, closed] = [gate(), gate()];
+  const slow = { provide: 'slow', useValue: { [hook]: () => (began.open(), closed.opened) } };
+  const module = rootModule({ strategy: redis({ url }), namespace: randomUUID() }, { providers: [slow] });
+  const app = await NestFactory.create(module, { logger: false });
+  const booted = app.init();
+  await began.opened;
+  await app.close();
+  closed.open();
+  await booted;
+  await expect(app.get(LockService).withLock('key', () => 'ran')).rejects.toMatchObject({ code: 'SHUTTING_DOWN' });
+});
+
+test('one testing module can serve one application after another, also after a boot that failed', async () => {
+  let boots = 0;
+  const onModuleInit = async () => boots++ === 0 && Promise.reject(new Error('Not yet.'));
+  const flaky = { provide: 'flaky', useValue: { onModuleInit } };
+  const root = rootModule({ strategy: redis({ url }), namespace: randomUUID() }, { providers: [flaky] });
+  const module = await Test.createTestingModule({ imports: [root] }).compile();
+  const run = () => module.get(LockService).withLock('key', () => 'ran');
+  const failed = module.createNestApplication();
+  await expect(failed.init()).rejects.toThrow('Not yet.');
+  await failed.close();
+  for (let round = 0; round < 2; round++) {
+    const app = await module.createNestApplication().init();
+    expect(await run()).toBe('ran');
+    await app.close();
+    await expect(run()).rejects.toMatchObject({ code: 'SHUTTING_DOWN' });
+  }
 });
 
 test('a scoped provider or a lazy module that fails later leaves the locks open', async () => {
