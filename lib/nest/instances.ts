@@ -16,13 +16,13 @@ export function hasMethods<Name extends string>(value: unknown, ...names: Name[]
 
 export type Method = (...args: unknown[]) => unknown;
 
-const wrapped = new WeakMap<object, Set<PropertyKey>>();
+const wrapped = new WeakMap<object, Set<string>>();
 
 /**
  * Has `wrapper` stand in for a method of this one object, also if the method is read-only, and returns a function that
  * undoes that. The prototype stays as it is. An object that two applications share is wrapped only by the first.
  */
-export function wrapInstance<Name extends PropertyKey>(
+export function wrapInstance<Name extends string>(
   instance: Record<Name, Method>,
   name: Name,
   wrapper: (proceed: Method, args: unknown[], self: object) => unknown,

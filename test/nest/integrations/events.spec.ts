@@ -14,7 +14,7 @@ import {
   Saga,
 } from '@nestjs/cqrs';
 import { EventEmitter2, EventEmitterModule, OnEvent } from '@nestjs/event-emitter';
-import { memory, Once, WithLock } from 'nestjs-distributed';
+import { memory, Once, WithLock, type LockService } from 'nestjs-distributed';
 import { map, type Observable } from 'rxjs';
 import { startApp } from '../../support/app.js';
 import { sleep, until } from '../../support/time.js';
@@ -184,44 +184,71 @@ test("a lazy module's emitter is covered too", async () => {
   expect(orders.total).toBe(2);
 });
 
-test.each([
-  ['@WithLock', WithLock('order'), Scope.DEFAULT],
-  ['@WithLock', WithLock('order'), Scope.REQUEST],
-  ['@Once', Once('order', { keep: '1h', transaction: false }), Scope.DEFAULT],
-])("@Transactional above %s doesn't join the emitter's transaction (case %#)", async (_, locked, scope) => {
-  const open = new AsyncLocalStorage<string>();
-  const seen: string[] = [];
-  const inTransaction = async (name: string, work: () => unknown): Promise<unknown> => {
-    if (open.getStore()) return work();
-    seen.push(`begin ${name}`);
-    await locks.transaction((run) => open.run(name, () => run(name)), work);
-    seen.push(`commit ${name}`);
-  };
-  const Transactional: MethodDecorator = (_target, _name, descriptor: PropertyDescriptor) => {
-    const method = descriptor.value;
-    descriptor.value = function () {
-      return inTransaction('listener', () => method.call(this));
+describe("a decorator above a listener's lock", () => {
+  /** A listener class with `@Transactional`, or with a decorator that only sets a context, above `locked`. */
+  function listenerWith(locked: unknown, { scope = Scope.DEFAULT, transactional = true } = {}) {
+    const open = new AsyncLocalStorage<string>();
+    let locks: LockService;
+    let seen: string[];
+    const inTransaction = async (name: string, work: () => unknown): Promise<unknown> => {
+      if (open.getStore()) return work();
+      seen.push(`begin ${name}`);
+      await locks.transaction((run) => open.run(name, () => run(name)), work);
+      seen.push(`commit ${name}`);
     };
-  };
-  @Injectable({ scope })
-  class Listener {
-    @OnEvent('paid')
-    @Transactional
-    @(locked as MethodDecorator)
-    async listen() {
-      seen.push(`write in ${open.getStore()}`);
+    const Above: MethodDecorator = (_target, _name, descriptor: PropertyDescriptor) => {
+      const method = descriptor.value;
+      descriptor.value = async function () {
+        const work = () => method.call(this);
+        await (transactional ? inTransaction('listener', work) : open.run('listener', work));
+        seen.push('done');
+      };
+    };
+    @Injectable({ scope })
+    class Listener {
+      @OnEvent('paid')
+      @Above
+      @(locked as MethodDecorator)
+      async listen() {
+        seen.push(`write in ${open.getStore()}`);
+      }
     }
+    const boot = (provider: Provider = Listener) =>
+      startApp({ strategy: memory() }, { imports: [EventEmitterModule.forRoot()], providers: [provider] });
+    /** Emits in a transaction of a new application, and gives the listener's steps. */
+    async function steps(provider?: Provider) {
+      const started = await boot(provider);
+      [locks, seen] = [started.locks, []];
+      await inTransaction('emitter', () => (started.app.get(EventEmitter2).emit('paid', {}), sleep(20)));
+      await until(() => seen.includes('done'), 5000);
+      return seen.filter((step) => !/emitter|done/.test(step));
+    }
+    return { Listener, boot, steps };
   }
-  const { app, locks } = await startApp(
-    { strategy: memory() },
-    { imports: [EventEmitterModule.forRoot()], providers: [Listener] },
-  );
-  const emit = () => (app.get(EventEmitter2).emit('paid', {}), sleep(20));
-  await inTransaction('emitter', emit);
-  await until(() => seen.includes('commit listener'), 5000);
-  expect(seen.filter((step) => step.endsWith('listener'))).toEqual(
-    ['begin', 'write in', 'commit'].map((step) => `${step} listener`),
-  );
+  const OWN_TRANSACTION = ['begin listener', 'write in listener', 'commit listener'];
+
+  test.each([
+    ['@WithLock', WithLock('order'), Scope.DEFAULT],
+    ['@WithLock', WithLock('order'), Scope.REQUEST],
+    ['@Once', Once('order', { keep: '1h', transaction: false }), Scope.DEFAULT],
+  ])("@Transactional above %s doesn't join the emitter's transaction (case %#)", async (_, locked, scope) => {
+    expect(await listenerWith(locked, { scope }).steps()).toEqual(OWN_TRANSACTION);
+  });
+
+  test('the context that it sets reaches the method', async () => {
+    expect(await listenerWith(WithLock('order'), { transactional: false }).steps()).toEqual(['write in listener']);
+  });
+
+  test('it is wrapped once for all applications and subclasses, and again after a spy has been restored', async () => {
+    const { Listener, boot, steps } = listenerWith(WithLock('order'));
+    const spy = jest.spyOn(Listener.prototype, 'listen');
+    await boot();
+    spy.mockRestore();
+    expect(await steps()).toEqual(OWN_TRANSACTION);
+    const { listen } = Listener.prototype;
+    expect(await steps(class extends Listener {})).toEqual(OWN_TRANSACTION);
+    expect(Listener.prototype.listen).toBe(listen);
+  });
 });
 
 test('providers that throw when they are read, frozen ones and automatic mocks are left alone', async () => {
