@@ -116,7 +116,7 @@ export function exactlyOnceCases(urls: Record<string, string>) {
       const onAnotherConnection = () => ({ transaction: (sql: string) => rowsAt(urls[dialect]!, sql), dialect });
       /** The call's error or result, unless it is still waiting after five seconds. */
       const promptly = (call: Promise<unknown>) =>
-        Promise.race([call.catch((error) => error.message), sleep(5000, 'still waiting')]);
+        Promise.race([call.catch((error) => error.message), sleep(5000, 'still waiting', { ref: false })]);
 
       test('is refused at once on another connection, until the transaction has ended', async () => {
         const locks = await newLocks();

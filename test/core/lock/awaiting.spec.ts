@@ -163,7 +163,7 @@ test.each<[string, (inner: Call, orders: Orders) => unknown]>([
   ['a then chain', (inner) => sleep(1).then(inner).then(String)],
   ['catch and finally', (inner) => inner().catch(ignore).finally(ignore)],
   ['Promise.all', async (inner) => (await Promise.all([inner()]))[0]],
-  ['Promise.race', (inner) => Promise.race([inner(), sleep(5000)])],
+  ['Promise.race', (inner) => Promise.race([inner(), sleep(5000, undefined, { ref: false })])],
   ['Promise.allSettled', async (inner) => ((await Promise.allSettled([inner()]))[0] as any).value],
   ['a later await', (inner) => ((call) => sleep(10).then(() => call))(inner())],
   ['a promise around a timer', (inner) => new Promise((resolve) => setTimeout(() => resolve(inner()), 1))],
