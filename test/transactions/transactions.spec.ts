@@ -66,6 +66,19 @@ describe('libraries', () => {
       expect(await play('listenerJoins')).toEqual({ outcome, total: 0, payments: 1 });
     });
 
+    // typeorm-transactional doesn't show that a method joins a transaction.
+    if (library === '@nestjs-cls/transactional') {
+      test("a lock inside a listener that has joined the emitter's transaction is refused", async () => {
+        const outcome = ['OPTIONS_INVALID', 'OPTIONS_INVALID', 'committed', 'committed'];
+        expect(await play('listenerLocksInside')).toMatchObject({ outcome, total: 2 });
+      });
+
+      test("so is one inside a command that has joined its sender's, unless that awaits it", async () => {
+        const outcome = expect.stringContaining('RequiresNew');
+        expect(await play('commandLocksInside')).toMatchObject({ outcome, total: 1 });
+      });
+    }
+
     test("a command's transaction doesn't commit once its sender's lock is lost", async () => {
       expect(await play('commandLosesLock')).toEqual({ outcome: 'LOCK_LOST', total: 0, payments: 0 });
     });

@@ -9,6 +9,8 @@ export interface Frame {
   readonly keeper?: Keeper;
   /** On an event, which nobody could send again. Its outermost lock waits for as long as it takes. */
   readonly patient?: boolean;
+  /** On a method that has joined an open transaction, and so counts on its work being in one. */
+  readonly joined?: boolean;
   /** On a request: a signal that aborts when its caller hangs up. */
   hangUp?(): AbortSignal;
   /** On a request: whether a hang-up may end the wait of such a call at this moment. */

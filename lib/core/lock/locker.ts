@@ -11,7 +11,14 @@ import { holdWhileConsumed } from './lazy-results/lazy-result.js';
 import { entryHeldBy, LockKeeper } from './lock-keeper.js';
 import { CallLock } from './lock.js';
 import { areSame, lockSettings, type CheckedOptions, type LockSettings, type RequestSender } from './lock.options.js';
-import { mayBePostponed, noteAcquired, postponedUntil, transactionLeft, unattended } from './nesting.js';
+import {
+  mayBePostponed,
+  noteAcquired,
+  postponedUntil,
+  refuseIfJoined,
+  transactionLeft,
+  unattended,
+} from './nesting.js';
 import { RELEASE_TIMEOUT } from './release.js';
 import { MAX_WAITERS, tooManyWaiters, Wait } from './wait.js';
 
@@ -163,7 +170,9 @@ export class Locker {
       );
       throw error;
     });
-    return keeper ? keeper.runOutside(proceed) : proceed();
+    if (!keeper) return proceed();
+    refuseIfJoined(frame, keys[0]!);
+    return keeper.runOutside(proceed);
   }
 
   #count<T>(frame: Frame | undefined, call: () => Promise<T>): Promise<T> {

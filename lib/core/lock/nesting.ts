@@ -1,5 +1,7 @@
+import { InvalidOptionsError } from '../errors.js';
 import type { ConnectedStrategy } from '../server/connected-strategy.js';
 import {
+  awaiting,
   Branch,
   currentFrame,
   live,
@@ -10,6 +12,7 @@ import {
   type Keeper,
   type Milestone,
 } from './call-chain.js';
+import { quote } from './keys.js';
 import { LockKeeper } from './lock-keeper.js';
 import { CallLock } from './lock.js';
 
@@ -115,6 +118,18 @@ export function transactionLeft(frame: Frame | undefined): (giveUp: (error: unkn
     if (made instanceof Branch) made.dropped = true;
     return giveUp(failure.error);
   };
+}
+
+/** For a call that has to step out of a transaction. If its caller has joined that one, its work would run in none. */
+export function refuseIfJoined(frame: Frame | undefined, key: string): void {
+  for (frame = awaiting(frame); frame; frame = awaiting(frame.outer)) {
+    if (!frame.joined) continue;
+    throw new InvalidOptionsError(
+      `A call for ${quote(key)} did not run, since its work would be in no transaction. A @Transactional method around it ` +
+        "has joined a transaction that doesn't wait for it, such as that of an event's emitter. What the method wrote " +
+        'before is part of that transaction. Give it the propagation RequiresNew.',
+    );
+  }
 }
 
 /** Whether this code has the async context of a transaction that its event, or `detach`, has taken it out of. */

@@ -1,3 +1,5 @@
+import { currentFrame, within } from '../../../core/lock/call-chain.js';
+import { mayBePostponed } from '../../../core/lock/nesting.js';
 import type { Source } from '../../../core/transaction/transaction.js';
 import { hasMethods, probe, wrapInstance } from '../../instances.js';
 import { callAsPart, callAsTransaction } from './library.js';
@@ -14,6 +16,19 @@ export function adoptTransactionHost(host: object): void {
     const propagation = typeof args[0] === 'string' ? args[0] : 'REQUIRED';
     const active = host.isTransactionActive();
     const begins = propagation === 'REQUIRES_NEW' || (!active && ['REQUIRED', 'NESTED'].includes(propagation));
-    return (begins ? callAsTransaction : callAsPart)(source, proceed, args);
+    if (begins) return callAsTransaction(source, proceed, args);
+    const joins = active && ['REQUIRED', 'NESTED', 'MANDATORY'].includes(propagation);
+    const call = () => callAsPart(source, proceed, args);
+    return joins && mayBePostponed(currentFrame()) ? asJoined(call) : call();
   });
+}
+
+/** Runs a method that has joined a transaction which may not wait for it. A locked call in it then can't step out. */
+async function asJoined(method: () => unknown): Promise<unknown> {
+  const frame = { outer: currentFrame(), over: false, joined: true };
+  try {
+    return await within(frame, method);
+  } finally {
+    frame.over = true;
+  }
 }
