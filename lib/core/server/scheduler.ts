@@ -13,7 +13,10 @@ export interface Job {
   send(): void;
 }
 
-/** A request that is unanswered for two such periods no longer counts against the limit, so one silent shard can't stop the rest. */
+/**
+ * While others wait, a request that is unanswered for two such periods no longer counts against the limit. So one silent shard
+ * can't stop the requests for the others.
+ */
 const PERIOD = 500;
 
 /** Counts the requests that have yet to be answered. A permit is the number of the period in which it was taken. */

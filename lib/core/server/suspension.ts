@@ -1,7 +1,7 @@
 import os from 'node:os';
 
-// On Linux the monotonic clock stands still while the machine is suspended, and a lock's ttl on the server does not. The uptime counts
-// that time, but is slow to read. So the wall clock, which is cheap but can step, only says when to read it.
+// On Linux the monotonic clock stands still while the machine is suspended, and a lock's ttl on the server does not. The
+// uptime counts that time, but is slow to read. So the wall clock, which is cheap but can step, only says when to read it.
 
 /** A change between two clocks of less than this many milliseconds is noise. The margin of a ttl covers it. */
 const NOISE = 25;
