@@ -48,6 +48,7 @@ export class Proxy {
   readonly #torn = new Set<Socket>();
   readonly #connections = new Set<Connection>();
   #idleCheck?: NodeJS.Timeout;
+  #dropRepliesFrom?: string;
 
   private constructor(
     readonly port: number,
@@ -109,6 +110,14 @@ export class Proxy {
     for (const each of direction ? [direction] : BOTH) this.#mode[each] = 'drop';
   }
 
+  /**
+   * Loses all replies once a request with that text has been passed on. With `drop`, the reply to a request of the client's own,
+   * such as a check, may be lost first, and a client that waits for it never sends the request that the test is about.
+   */
+  dropRepliesFrom(text: string) {
+    this.#dropRepliesFrom = text;
+  }
+
   /** Keeps traffic back until `heal`. */
   hold(direction?: Direction) {
     for (const each of direction ? [direction] : BOTH) this.#mode[each] = 'hold';
@@ -117,6 +126,7 @@ export class Proxy {
   /** Delivers what was held, resets the connections that lost bytes, and lets traffic pass again. */
   heal() {
     this.#mode.requests = this.#mode.replies = 'pass';
+    this.#dropRepliesFrom = undefined;
     this.delay = 0;
     for (const socket of this.#torn) socket.destroy();
     this.#torn.clear();
@@ -137,6 +147,8 @@ export class Proxy {
       while (queue[0] && queue[0].due <= performance.now()) {
         const { chunk } = queue.shift()!;
         if (direction === 'requests') connection.askedAt ??= performance.now();
+        if (direction === 'requests' && this.#dropRepliesFrom && chunk?.includes(this.#dropRepliesFrom))
+          this.drop('replies');
         if (chunk) to.write(chunk);
         else to.destroySoon();
       }

@@ -89,7 +89,7 @@ describe('a broken connection', () => {
     const { schema, backend, count } = stage(server);
     const proxy = await Proxy.start(server.port);
     const a = await backend(proxy.port);
-    proxy.drop('replies');
+    proxy.dropRepliesFrom(Buffer.from('/key').toString('hex'));
     const asked = a.ask('key', { queue: false });
     const [{ token }] = await until(async () => {
       const rows = await server.query(`SELECT token FROM ${schema}.lock_holders`);
@@ -130,7 +130,7 @@ describe('a broken connection', () => {
     const proxy = await Proxy.start(server.port);
     const [operator, a] = [await backend(proxy.port), await backend()];
     const [first, second] = [await a.hold('key'), a.ask('key')];
-    proxy.drop('replies');
+    proxy.dropRepliesFrom('revoke');
     const revoked = operator.backend.operating!.revoke('key', undefined);
     await first.hears('lost');
     await first.ticket.release();
@@ -157,7 +157,7 @@ describe('a release', () => {
     const { count, backend } = stage(server);
     const proxy = await Proxy.start(server.port);
     const { ticket } = await (await backend(proxy.port)).hold('key');
-    proxy.drop('replies');
+    proxy.dropRepliesFrom('release');
     const released = ticket.release();
     await until(async () => (await count('lock_holders')) === 0);
     proxy.reset();
