@@ -6,11 +6,12 @@ import { RedisServer } from '../support/redis-server.js';
 test('in a steady stream of more calls than a far Redis can serve, once is served about as often as withLock', async () => {
   const proxy = await Proxy.start((await RedisServer.start()).port);
   const strategy = { kind: 'redis', options: { url: proxy.url, grace: 0 } };
-  const crowds = await Promise.all([1, 2].map(() => Child.start('crowd', { strategy })));
+  const crowd = await Child.start('crowd', { strategy });
   proxy.delay = 300;
-  const [lock, once] = await Promise.all(['lock', 'once'].map((kind, at) => crowds[at]!.call('stream', kind, '1s')));
+  const { lock, once } = await crowd.call('stream', 1000, '1s');
   proxy.heal();
-  expect(lock.served).toBeGreaterThan(400);
-  expect(once.served).toBeGreaterThan(lock.served / 2);
-  expect(await crowds[1]!.call('findLosses')).toEqual([]);
+  const overloaded = { served: expect.any(Number), BACKEND_UNAVAILABLE: expect.any(Number) };
+  expect([lock, once]).toEqual([overloaded, overloaded]);
+  expect(once.served).toBeGreaterThan(lock.served * 0.8);
+  expect(await crowd.call('findLosses')).toEqual([]);
 });
