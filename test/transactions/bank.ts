@@ -196,6 +196,20 @@ const SCRIPTS: Record<string, (open: OpenBank, name: string) => Promise<unknown>
     return { during, after: await free() };
   },
 
+  /** Detached work, like a listener's, joins the transaction and then takes a lock. Then it does so the other way round. */
+  async addAfterJoining({ bank, locks }, name) {
+    const outcomes: string[] = [];
+    for (const work of [() => bank.transaction(() => bank.add(name)), () => bank.addUnderLock(name)]) {
+      await bank.transaction(() =>
+        locks.detach(work).then(
+          () => outcomes.push('committed'),
+          (error) => outcomes.push(error.message),
+        ),
+      );
+    }
+    return outcomes;
+  },
+
   bookSuspended: ({ bank, locks, pay }, id) =>
     bank.transaction(() => bank.notSupported(() => locks.once(id, () => pay(id), { keep: '1h', transaction: true }))),
 };

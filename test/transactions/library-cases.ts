@@ -51,6 +51,13 @@ export function libraryCases(library: string, setUp: () => { processes: Child[];
     expect(await counter.payments()).toBe(0);
   });
 
+  if (/nestjs-cls|MikroORM/.test(library)) {
+    test('a lock that would take its work out of a joined transaction is refused, and the remedy works', async () => {
+      const refusal = expect.stringContaining('Put @WithLock above that @Transactional');
+      expect([await run('addAfterJoining'), await counter.total()]).toEqual([[refusal, 'committed'], 1]);
+    });
+  }
+
   if (/transactional|MikroORM/.test(library)) {
     test('under NotSupported there is no transaction to store a result in', async () => {
       await expect(run('bookSuspended')).rejects.toThrow('outside any transaction');

@@ -74,7 +74,7 @@ describe('libraries', () => {
       });
 
       test("so is one inside a command that has joined its sender's, unless that awaits it", async () => {
-        const outcome = expect.stringContaining('RequiresNew');
+        const outcome = expect.stringContaining('Put @WithLock above that @Transactional');
         expect(await play('commandLocksInside')).toMatchObject({ outcome, total: 1 });
       });
     }

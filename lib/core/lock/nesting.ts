@@ -127,7 +127,7 @@ export function refuseIfJoined(frame: Frame | undefined, key: string): void {
     throw new InvalidOptionsError(
       `A call for ${quote(key)} did not run, since its work would be in no transaction. A @Transactional method around it ` +
         "has joined a transaction that doesn't wait for it, such as that of an event's emitter. What the method wrote " +
-        'before is part of that transaction. Give it the propagation RequiresNew.',
+        'before is part of that transaction. Put @WithLock above that @Transactional, which then begins a transaction of its own.',
     );
   }
 }

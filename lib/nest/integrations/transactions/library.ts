@@ -1,3 +1,5 @@
+import { currentFrame, within } from '../../../core/lock/call-chain.js';
+import { mayBePostponed } from '../../../core/lock/nesting.js';
 import type { FenceDialect } from '../../../core/transaction/sql.js';
 import { joinTransaction, runTransaction, type Source } from '../../../core/transaction/transaction.js';
 import { probe, type Method } from '../../instances.js';
@@ -23,4 +25,12 @@ export function callAsTransaction<Tx>(source: Source<Tx>, proceed: Method, args:
 /** Calls it for a savepoint, or for a method that joins the open transaction. */
 export function callAsPart({ id }: { id: object }, proceed: Method, args: unknown[]): unknown {
   return joinTransaction(id, () => proceed(...args));
+}
+
+/** Calls it for a method that counts on the open transaction. If that doesn't wait for it, its locked calls can't step out. */
+export function callAsJoined(source: { id: object }, proceed: Method, args: unknown[]): unknown {
+  const outer = currentFrame();
+  if (!mayBePostponed(outer)) return callAsPart(source, proceed, args);
+  const frame = { outer, over: false, joined: true };
+  return within(frame, async () => callAsPart(source, proceed, args)).finally(() => (frame.over = true));
 }

@@ -1,6 +1,6 @@
 import type { Source } from '../../../core/transaction/transaction.js';
 import { hasMethods, probe, wrapInstance, type Method } from '../../instances.js';
-import { callAsPart, callAsTransaction, dialectNamed, textAt } from './library.js';
+import { callAsJoined, callAsPart, callAsTransaction, dialectNamed, textAt } from './library.js';
 
 interface Manager extends Record<'transactional' | 'fork' | 'isInTransaction' | 'flush', Method> {
   readonly config: object;
@@ -31,9 +31,10 @@ function adoptManager(em: Manager, source: Source<Manager>): void {
   wrapInstance(em, 'transactional', (proceed, args) => {
     const [work, options] = args as [(fork: Manager) => unknown, { propagation?: string } | undefined];
     const propagation = options?.propagation ?? 'nested';
-    const begins =
-      propagation === 'requires_new' || (!em.isInTransaction() && ['required', 'nested'].includes(propagation));
-    if (!begins) return callAsPart(source, proceed, args);
+    const active = em.isInTransaction();
+    const begins = propagation === 'requires_new' || (!active && ['required', 'nested'].includes(propagation));
+    const joins = active && ['required', 'nested', 'mandatory'].includes(propagation);
+    if (!begins) return (joins ? callAsJoined : callAsPart)(source, proceed, args);
     // MikroORM writes after the callback. Flushing first puts those writes before our check.
     const flushing = async (fork: Manager): Promise<unknown> => {
       const result = await work(fork);

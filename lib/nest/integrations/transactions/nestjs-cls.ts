@@ -1,8 +1,6 @@
-import { currentFrame, within } from '../../../core/lock/call-chain.js';
-import { mayBePostponed } from '../../../core/lock/nesting.js';
 import type { Source } from '../../../core/transaction/transaction.js';
 import { hasMethods, probe, wrapInstance } from '../../instances.js';
-import { callAsPart, callAsTransaction } from './library.js';
+import { callAsJoined, callAsPart, callAsTransaction } from './library.js';
 
 /**
  * The `TransactionHost` of `@nestjs-cls/transactional`. It has an ORM begin the transaction, and that ORM's file runs
@@ -18,17 +16,6 @@ export function adoptTransactionHost(host: object): void {
     const begins = propagation === 'REQUIRES_NEW' || (!active && ['REQUIRED', 'NESTED'].includes(propagation));
     if (begins) return callAsTransaction(source, proceed, args);
     const joins = active && ['REQUIRED', 'NESTED', 'MANDATORY'].includes(propagation);
-    const call = () => callAsPart(source, proceed, args);
-    return joins && mayBePostponed(currentFrame()) ? asJoined(call) : call();
+    return (joins ? callAsJoined : callAsPart)(source, proceed, args);
   });
-}
-
-/** Runs a method that has joined a transaction which may not wait for it. A locked call in it then can't step out. */
-async function asJoined(method: () => unknown): Promise<unknown> {
-  const frame = { outer: currentFrame(), over: false, joined: true };
-  try {
-    return await within(frame, method);
-  } finally {
-    frame.over = true;
-  }
 }
