@@ -183,8 +183,10 @@ describe('votes', () => {
     await until(async () => (await valuesOf(nodes, 'lock:key')).every(Boolean));
     for (const proxy of proxies) proxy.hold();
     for (const { admin } of nodes.slice(1)) await admin.del('lock:key');
-    for (const proxy of proxies) proxy.heal();
+    // Were one of these two slow, and the third node not, the renewal would take the lock to be missing on a minority.
+    for (const proxy of proxies.slice(1)) proxy.heal();
     await until(() => !lock.held);
+    proxies[0]!.heal();
     expect(lock.signal.reason.message).toMatch(/no longer has it/);
     await until(async () => !(await valuesOf(nodes, 'lock:key')).some(Boolean));
   });

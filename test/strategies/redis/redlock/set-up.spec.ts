@@ -8,7 +8,7 @@ import { Proxy } from '../../../support/proxy.js';
 import { freePort } from '../../../support/ports.js';
 import { RedisServer } from '../../../support/redis-server.js';
 import { until } from '../../../support/time.js';
-import { appOn, startNodes, UNAVAILABLE, untilConnected, valuesOf } from './support.js';
+import { appOn, appThroughProxies, startNodes, UNAVAILABLE, untilConnected, valuesOf } from './support.js';
 
 const INVALID = { code: 'OPTIONS_INVALID' };
 
@@ -146,16 +146,19 @@ describe('start-up', () => {
 
   test('a holder whose lock was deleted on a majority is told at its release', async () => {
     const namespace = 'robbed';
-    const app = await appOn(nodes, { namespace });
+    const { app, proxies } = await appThroughProxies(nodes, { namespace });
+    const majority = Math.floor(nodes.length / 2) + 1;
     const robbedOn = (count: number) =>
       app.withLock('key', async () => {
         for (const { admin } of nodes) await until(() => admin.exists(`${namespace}:lock:key`));
         for (const { admin } of nodes.slice(0, count)) await admin.del(`${namespace}:lock:key`);
+        // A release doesn't wait for a slow node, so the robbed ones must be those that answer.
+        if (count === majority) for (const proxy of proxies.slice(count)) proxy.hold();
         return 'ran';
       });
-    const majority = Math.floor(nodes.length / 2) + 1;
     expect(await robbedOn(majority - 1)).toBe('ran');
     await expect(robbedOn(majority)).rejects.toMatchObject({ code: 'LOCK_LOST' });
+    for (const proxy of proxies) proxy.heal();
   });
 
   test('the rights that the manual lists are enough', async () => {
