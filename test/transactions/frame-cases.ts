@@ -1,12 +1,13 @@
 import { AsyncResource } from 'node:async_hooks';
 import { describe, expect, jest, test } from '@jest/globals';
+import type { ValueProvider } from '@nestjs/common';
 import { memory, type DistributedOptions, type Strategy } from 'nestjs-distributed';
-import { Repository } from 'typeorm';
+import { Repository, type DataSource } from 'typeorm';
 import { startApp } from '../support/app.js';
 import { Child } from '../support/child.js';
 import { onCleanup } from '../support/cleanup.js';
 import { gate, sleep, until } from '../support/time.js';
-import { openBank, type Library } from './bank.js';
+import { openBank, outcomeOf, rollBack, type Library, type OpenBank } from './bank.js';
 import { newCounter, rowsAt, transactionAt, type Connection } from './databases.js';
 import { dataSourceAt, knexAt, typeOrm } from './libraries.js';
 
@@ -168,6 +169,36 @@ export function frameCases(urls: Record<string, string>) {
         expect(await job.call('bill', library, outermost)).toEqual({ runs: [0, 0, 0, 1], billed: [0, 1] });
     },
   );
+
+  describe("a TypeORM subscriber's locked call", () => {
+    async function openWith(hook: string, call: (bank: OpenBank) => unknown) {
+      const library = await typeOrm(urls.postgres!);
+      const opened = await open(library);
+      const [{ useValue: source }] = library.metadata.providers as [ValueProvider<DataSource>];
+      source.subscribers.push({ [hook]: () => call(opened) });
+      return opened;
+    }
+
+    test.each(['beforeTransactionCommit', 'afterTransactionCommit'])('re-enters if %s awaits it', async (hook) => {
+      const tokens: number[] = [];
+      const note = ({ locks }: OpenBank) =>
+        locks.withLock('key', (lock) => tokens.push(lock.fencingToken), { wait: 0 });
+      const opened = await openWith(hook, note);
+      await opened.bank.transaction(() => note(opened));
+      expect([tokens, await opened.isFree('key')]).toEqual([[tokens[0], tokens[0]], true]);
+    });
+
+    test.each([
+      ['beforeTransactionCommit', 'committed', 2],
+      ['afterTransactionRollback', rollBack.message, 1],
+    ])('runs after the transaction if %s leaves it bare', async (hook, outcome, expected) => {
+      const { name, total } = await counter();
+      const { bank } = await openWith(hook, (opened) => void opened.bank.add(name));
+      const work = () => bank.add(name).then(() => outcome === 'committed' || Promise.reject(rollBack));
+      expect(await outcomeOf(bank.transaction(work))).toBe(outcome);
+      await until(async () => (await total()) === expected);
+    });
+  });
 
   describe('with two data sources', () => {
     async function openTwo() {

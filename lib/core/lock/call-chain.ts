@@ -7,6 +7,8 @@ export interface Frame {
   readonly over: boolean;
   /** On a transaction: a `LockKeeper`. */
   readonly keeper?: Keeper;
+  /** On a library's own steps around a transaction, such as its commit hooks. They re-enter what this keeps, and add nothing. */
+  readonly hooksOf?: Keeper;
   /** On an event, which nobody could send again. Its outermost lock waits for as long as it takes. */
   readonly patient?: boolean;
   /** On a method that has joined an open transaction, and so counts on its work being in one. */

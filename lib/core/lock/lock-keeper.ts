@@ -145,7 +145,7 @@ export function entryHeldBy(
   upTo?: LockKeeper,
 ): LockEntry | undefined {
   for (frame = awaiting(frame); frame; frame = awaiting(frame.outer)) {
-    const holder = frame.keeper ?? frame;
+    const holder = frame.keeper ?? frame.hooksOf ?? frame;
     const enters =
       (holder instanceof LockKeeper && (reentrant || transaction)) || (holder instanceof CallLock && reentrant);
     const entry = enters ? holder.openEntry(strategy, key) : undefined;

@@ -18,7 +18,7 @@ import { CallLock } from './lock.js';
 
 // What a call may do depends on the frames that it is made in, and on whether they await it.
 
-const encloses = (frame: Frame): unknown => frame instanceof CallLock || frame.keeper;
+const encloses = (frame: Frame): unknown => frame instanceof CallLock || frame.keeper || frame.hooksOf;
 
 /**
  * Runs `work` at once. Inside a lock or a transaction, the locked calls in it re-enter only once something awaits the promise
@@ -86,6 +86,7 @@ export function postponedUntil(
   let ownTransaction = false;
   let wanted = keys;
   for (frame = live(frame); frame; frame = live(frame.outer)) {
+    const keeper = frame.keeper ?? frame.hooksOf;
     let end: Milestone | undefined;
     if (frame instanceof Branch) branch ??= frame;
     else if (frame instanceof CallLock) {
@@ -93,9 +94,9 @@ export function postponedUntil(
       const notHeld = wanted.filter((key) => !lock.openEntry(strategy, key));
       if (!branch) wanted = notHeld;
       else if (notHeld.length < wanted.length) end = lock.handlerEnd;
-    } else if (frame.keeper && !branch) ownTransaction = true;
+    } else if (keeper && !branch) ownTransaction = true;
     else if (!ownTransaction)
-      end = (frame.keeper ?? (frame.patient && frame instanceof Task ? frame.leftOpen : undefined))?.ending;
+      end = (keeper ?? (frame.patient && frame instanceof Task ? frame.leftOpen : undefined))?.ending;
     if (end && !end.passed) return branch ? [end, branch.awaited] : [end];
   }
   return undefined;

@@ -143,6 +143,7 @@ export async function runTransaction<Tx>(
   const around = delegated ?? findTransaction(outer, (found) => !found.isReplacedBy(source));
   const keeper = new LockKeeper(around?.keeper);
   const delegation = source.delegates ? new Delegation(outer, keeper, source) : undefined;
+  const library = delegation ?? { outer, over: false, hooksOf: keeper };
   let own: Transaction | undefined;
 
   const callback = (tx: Tx): unknown => {
@@ -157,13 +158,13 @@ export async function runTransaction<Tx>(
   let lost: Error | undefined;
   let failure: { error: unknown } | undefined;
   try {
-    result = await (delegation ? within(delegation, () => Promise.resolve(begin(callback))) : begin(callback));
+    result = await within(library, () => Promise.resolve(begin(callback)));
   } catch (error) {
     failure = { error };
     throw error;
   } finally {
     if (own) own.over = true;
-    if (delegation) delegation.over = true;
+    library.over = true;
     const releases = keeper.end(failure);
     if (releases) lost = await releases;
   }
