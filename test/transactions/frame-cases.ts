@@ -32,13 +32,15 @@ export function frameCases(urls: Record<string, string>) {
     expect(await isFree('kept')).toBe(true);
   });
 
-  test("a custom repository's own manager is seen, and so is one that is made later", async () => {
+  test("a custom repository's manager is seen, and so are one that is made later and a query runner's", async () => {
     const source = await dataSourceAt(urls.postgres!);
     onCleanup(() => source.destroy());
     const repository = new Repository('counters', source.createEntityManager());
     const providers = Object.entries({ source, repository }).map(([provide, useValue]) => ({ provide, useValue }));
     const { locks } = await startApp({ strategy: memory(), snowflake: false }, { providers });
-    for (const manager of [repository.manager, source.createEntityManager()]) {
+    const runner = source.createQueryRunner();
+    onCleanup(() => runner.release());
+    for (const manager of [repository.manager, source.createEntityManager(), runner.manager]) {
       const { holders } = await manager.transaction(() => locks.withLock('k', () => {}).then(() => locks.inspect('k')));
       expect(holders).toHaveLength(1);
     }

@@ -19,14 +19,13 @@ export function adoptTypeOrm(instance: object): void {
   if (!adoptManager(manager) || !hasMethods(instance, 'createEntityManager')) return;
   wrapInstance(instance, 'createEntityManager', (proceed, args) => {
     const made = proceed(...args);
-    if (args[0] === undefined) adoptManager(made);
+    adoptManager(made);
     return made;
   });
 }
 
-/** One that has a query runner belongs to a transaction, and begins only savepoints. */
 function adoptManager(manager: unknown): boolean {
-  if (!hasMethods(manager, 'transaction') || probe(() => Reflect.get(manager, 'queryRunner'))) return false;
+  if (!hasMethods(manager, 'transaction')) return false;
   const dataSource = probe<DataSource>(() => Reflect.get(manager, 'dataSource') ?? Reflect.get(manager, 'connection'))!;
   const type = textAt(dataSource, 'options', 'type');
   if (!type) return false;
@@ -37,8 +36,10 @@ function adoptManager(manager: unknown): boolean {
   const isAmbient = (callback: unknown): boolean =>
     (callback as Function | undefined)?.name === 'transactionCallback' &&
     Object.getOwnPropertyDescriptor(dataSource, 'manager')?.get !== undefined;
-  wrapInstance(manager, 'transaction', (proceed, args) =>
-    callAsTransaction(isAmbient(args.at(-1)) ? ambient : source, proceed, args),
-  );
+  wrapInstance(manager, 'transaction', (proceed, args) => {
+    const isSavepoint = Reflect.get(manager, 'queryRunner')?.isTransactionActive;
+    if (isSavepoint) return proceed(...args);
+    return callAsTransaction(isAmbient(args.at(-1)) ? ambient : source, proceed, args);
+  });
   return true;
 }
