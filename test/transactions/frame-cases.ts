@@ -255,6 +255,16 @@ export function frameCases(urls: Record<string, string>) {
       expect(await payments()).toBe(1);
     });
 
+    test('once is not refused after the commit, in a hook or in the callback itself', async () => {
+      const library = await knexAt(urls.postgres!);
+      const { locks } = await open(library);
+      const mail = (key: string) => locks.once(key, () => 'sent', { keep: '1h' }).catch((error) => error.code);
+      const mails: Promise<unknown>[] = [];
+      await library.database.transaction(async (trx) => void mails.push(trx.executionPromise.then(() => mail('hook'))));
+      await library.database.transaction((trx) => void mails.push(trx.commit().then(() => mail('by hand'))));
+      expect(await Promise.all(mails)).toEqual(['sent', 'sent']);
+    });
+
     test('a transaction still has its events, runs a returned builder once, and works without a callback', async () => {
       const [library, { name, payments }] = [await knexAt(urls.postgres!), await counter()];
       await open(library);

@@ -6,6 +6,7 @@ interface Transactor {
   raw(sql: string): PromiseLike<unknown>;
   commit(value?: unknown): unknown;
   rollback(error: unknown): unknown;
+  isCompleted(): boolean;
 }
 
 /** A Knex instance. Its callbacks may commit by hand, so `commit` has the check too. */
@@ -16,6 +17,8 @@ export function adoptKnex(knex: object): void {
     id: knex,
     dialect: dialectNamed(dialect),
     query: (trx, sql) => trx.raw(sql),
+    // Code that follows `trx.commit()` or `trx.executionPromise` runs before we hear of the end.
+    suspended: (trx) => trx.isCompleted(),
     guardCommit(trx, check) {
       const { commit } = trx;
       trx.commit = (value) => {
