@@ -109,14 +109,15 @@ export function postponedUntil(
  */
 export function transactionLeft(frame: Frame | undefined): (giveUp: (error: unknown) => never) => Keeper | undefined {
   const keepers: Keeper[] = [];
-  const made = nearest(frame, (each) => each instanceof Branch);
   const first = nearest(frame, (each) => each instanceof Task || encloses(each));
   if (first instanceof Task) return () => first.left;
-  for (frame = first; frame; frame = live(frame.outer)) if (frame.keeper) keepers.push(frame.keeper);
+  for (let each = first; each; each = live(each.outer)) if (each.keeper) keepers.push(each.keeper);
   return (giveUp) => {
     const failure = keepers.find((keeper) => keeper.failure)?.failure;
     if (!failure) return keepers.findLast(({ ending }) => ending.passed);
-    if (made instanceof Branch) made.dropped = true;
+    // Only now does it show which branch nobody awaits: the call's own, or that of a command around it.
+    const unawaited = nearest(frame, (each) => each instanceof Branch);
+    if (unawaited instanceof Branch) unawaited.dropped = true;
     return giveUp(failure.error);
   };
 }

@@ -161,6 +161,21 @@ test("behind a holder, every event outlasts the module's wait, while a command a
   expect(app.logs.filter((line) => line.includes('was still taken'))).toEqual([expect.stringContaining('after 20 ms')]);
 });
 
+test('a bare command is dropped with its transaction, and leaves no rejection unhandled', async () => {
+  const { locks, commands, orders, logs } = await start();
+  const failed = locks.transaction(
+    (run) => run({}),
+    async () => {
+      void commands.execute(new Add());
+      throw new Error('No money.');
+    },
+  );
+  await expect(failed).rejects.toThrow('No money.');
+  await until(() => logs.some((line) => line.includes('was rolled back')));
+  await orders.add('later');
+  expect(orders.ended).toEqual(['later']);
+});
+
 test('the emitter works as before: its results, its errors, and taking a listener off', async () => {
   const { emitter, commands } = await start();
   const listener = jest.fn(() => 1);
