@@ -66,6 +66,14 @@ describe('libraries', () => {
       expect(await play('listenerJoins')).toEqual({ outcome, total: 0, payments: 1 });
     });
 
+    test('the listeners of several events each have a transaction of their own', async () => {
+      expect((await play('listenersSideBySide')).outcome).toEqual({ together: [true, true, true], transactions: 3 });
+    });
+
+    test('a detached call, whose lock the transaction does not keep, does not write to it', async () => {
+      expect(await play('detachedAdds')).toMatchObject({ outcome: 'Rolled back on purpose.', total: 1 });
+    });
+
     // typeorm-transactional doesn't show that a method joins a transaction.
     if (library === '@nestjs-cls/transactional') {
       test("a lock inside a listener that has joined the emitter's transaction is refused", async () => {

@@ -22,6 +22,8 @@ export interface Source<Tx> {
   query?(tx: Tx, sql: string): PromiseLike<unknown>;
   /** Whether the code that is running has stepped out of the transaction, as under the propagation `NotSupported`. */
   suspended?(tx: Tx): boolean;
+  /** Runs `work` outside the library's own async context, if that has been entered before we see the transaction. */
+  outside?<T>(work: () => T): T;
   /** Gets the check that must come before a commit, if the callback can commit by hand. */
   guardCommit?(tx: Tx, check: () => void): void;
 }
@@ -141,7 +143,8 @@ export async function runTransaction<Tx>(
   // A locked method may also write to a transaction around this one, such as that of another data source. That one
   // then goes on keeping the locks.
   const around = delegated ?? findTransaction(outer, (found) => !found.isReplacedBy(source));
-  const keeper = new LockKeeper(around?.keeper);
+  const newKeeper = (): LockKeeper => new LockKeeper(around?.keeper);
+  const keeper = source.outside?.(newKeeper) ?? newKeeper();
   const delegation = source.delegates ? new Delegation(outer, keeper, source) : undefined;
   const library = delegation ?? { outer, over: false, hooksOf: keeper };
   let own: Transaction | undefined;
