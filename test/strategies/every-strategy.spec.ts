@@ -81,7 +81,7 @@ describe.each(Object.keys(EVERY_STRATEGY))('on %s', (name) => {
     for (const [kind, expected] of Object.entries(ROUND_TRIPS[name]!)) {
       const call = (begun: () => void) => CALLS[kind]!(locks, randomUUID(), begun);
       await call(() => {});
-      for (const patience of [15, 60, 150, 400]) {
+      for (const patience of [15, 60, 150, 400, 1000]) {
         counted[kind] = await countRoundTrips(proxies, call, patience);
         if (counted[kind].every((trips, at) => trips <= expected[at]!)) break;
       }

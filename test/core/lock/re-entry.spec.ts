@@ -132,7 +132,10 @@ test("a signal's listener doesn't inherit the lock of whoever set the timer", as
   const tried = gate<unknown>();
   const finish = gate();
   const holder = locks.withLock('key', async () => {
-    const lock = await locks.acquire('short', { maxHold: 5 });
+    let lock;
+    // After a pause the lock may be over already, and its signal would never fire.
+    do lock = await locks.acquire('short', { maxHold: 5 });
+    while (lock.signal.aborted);
     lock.signal.addEventListener('abort', () => tried.open(locks.tryAcquire('key')));
     await finish.opened;
   });
