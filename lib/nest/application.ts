@@ -4,9 +4,9 @@ import { bindFactories, bindInstances } from './binding/binding.js';
 import type { LockInterceptor } from './binding/lock.interceptor.js';
 import type { NestModule } from './container.js';
 import { decoratedMethodsOf, type ProvidedMethod } from './decorators/decorated-methods.js';
+import { coverDecoratorsAbove } from './decorators/decorators-above.js';
 import { checkIdempotent } from './decorators/idempotent.decorator.js';
 import { checkOnce } from './decorators/once.decorator.js';
-import { coverDecoratorsAbove } from './decorators/wrap-method.js';
 import { probe } from './instances.js';
 import { adoptEvents } from './integrations/events.js';
 import { Leaders } from './integrations/leaders.js';
@@ -126,7 +126,7 @@ export class Application {
     for (const each of having('@Once')) checkOnce(each, this.#onceMethods);
     for (const each of having('@Idempotent')) checkIdempotent(each.method);
     for (const each of having('@OncePerTick')) this.#jobs.add(each);
-    for (const each of having('@WithLock', '@Once')) coverDecoratorsAbove(each.method);
+    for (const each of having('@WithLock', '@Once').toReversed()) coverDecoratorsAbove(each.method);
     // These come last, since the leaders of a lazy module begin at once.
     this.#leaders.add(having('@WhileLeader'));
   }

@@ -9,7 +9,7 @@ import { quote } from './keys.js';
 import { channels, type LockEvent } from './lock.events.js';
 import { LockKeeper } from './lock-keeper.js';
 import type { Call } from './lock.js';
-import type { LockSettings } from './lock.options.js';
+import { DEFAULT_WAIT, type LockSettings } from './lock.options.js';
 import { unattended } from './nesting.js';
 import { paced } from './pacing.js';
 import { listenTo, stopListeningTo, type Abortable } from './shared-signals.js';
@@ -23,6 +23,9 @@ const MIN_READING_TIME = 5;
 const MAX_READING_TIME = 250;
 /** How often a grant that has lapsed is asked for again though the deadline has passed. */
 const LATE_RETRIES = 2;
+
+/** The strategies that have logged an event's long wait in a transaction. */
+const warned = new WeakSet<object>();
 
 /** One call's time in the queue: its deadline, its cancelling, and whether contention or an outage is to blame. */
 export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
@@ -244,11 +247,28 @@ export class Wait implements Call, KeyLockListener, Alarm, Abortable, Job {
   #bePatient(): void {
     const cause = unattended(this.frame);
     if (!cause && !this.#patient) return;
-    if (!this.#patient && this.keeper) this.#on(this.keeper.firstGrant, () => this.#bePatient());
+    if (!this.#patient && this.keeper) {
+      this.#on(this.keeper.firstGrant, () => this.#bePatient());
+      this.#warnIfLong();
+    }
     this.#patient = cause !== undefined;
     this.#deadline = cause ? Infinity : performance.now() + this.settings.wait;
     if (cause instanceof Branch) this.#on(cause.awaited, () => this.#bePatient());
     if (!cause && this.key !== '') this.#setAlarm(performance.now());
+  }
+
+  /** An event that waits in a transaction occupies a connection. We can't tell when the pool is full, so we say it once. */
+  #warnIfLong(): void {
+    const { strategy } = this.settings;
+    const alarm = strategy.alarms.after(DEFAULT_WAIT, () => {
+      if (!this.#patient || warned.has(strategy)) return;
+      warned.add(strategy);
+      strategy.logger.warn(
+        `An event has waited for ${quote(this.key)} for ${DEFAULT_WAIT} ms inside a transaction, and waits on. Enough of them ` +
+          'leave no connection for the holder. Take that lock around the transaction, as with @WithLock above @Transactional.',
+      );
+    });
+    this.#unlisten!.push(() => strategy.alarms.clear(alarm));
   }
 
   #on(milestone: Milestone, listener: () => void): void {

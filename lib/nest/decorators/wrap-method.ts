@@ -2,9 +2,8 @@ import { setImmediate } from 'node:timers/promises';
 import { types } from 'node:util';
 import { UseInterceptors } from '@nestjs/common';
 import { InvalidOptionsError, NotBoundError } from '../../core/errors.js';
-import { currentFrame, within } from '../../core/lock/call-chain.js';
 import type { Locker } from '../../core/lock/locker.js';
-import { hasLeftTransaction, unattended, whenAwaited } from '../../core/lock/nesting.js';
+import { whenAwaited } from '../../core/lock/nesting.js';
 import { lockerOf } from '../binding/binding.js';
 import { copyMetadata } from '../instances.js';
 import { requestPipeline } from '../transports/request-pipeline.js';
@@ -13,8 +12,8 @@ import type { DecoratedMethod } from './decorated-methods.js';
 /** Makes one call of a decorated method. It may throw instead of rejecting. */
 type Caller = (instance: unknown, args: unknown[]) => Promise<unknown>;
 
-/** The functions that this file has put in place of methods. */
-const wrappers = new WeakSet<object>();
+/** The functions that we have put in place of methods. */
+export const wrappers = new WeakSet<object>();
 
 /** Hands each call of a method to the application that its object belongs to. `plan` runs once for each, at the first call. */
 export function wrapMethod(
@@ -47,39 +46,6 @@ export function wrapMethod(
   wrappers.add(descriptor.value);
   // The microservices of a hybrid application get no global interceptors.
   UseInterceptors(requestPipeline(label))(target, name, descriptor);
-}
-
-/**
- * A listener's locked call waits for the emitter's transaction to end, and runs outside it. The decorators above ours must do
- * the same. Otherwise a `@Transactional` among them would join that transaction, and the method would then run in none.
- * The wrapper goes on the user's class and stays there. It knows no application, so one serves them all.
- */
-export function coverDecoratorsAbove({ target, name, label, original }: DecoratedMethod): void {
-  // A decorator that binds the method leaves a getter, which has to stay one. A generator's caller expects no promise.
-  const { value, configurable } = Object.getOwnPropertyDescriptor(target, name) ?? {};
-  if (typeof value !== 'function' || !configurable || wrappers.has(value) || types.isGeneratorFunction(original))
-    return;
-  // A Proxy, so that a test's spy is still one.
-  const cover = new Proxy(value, {
-    apply(method, self: unknown, args: unknown[]): unknown {
-      const locker = hasLeftTransaction() ? lockerOf(self) : undefined;
-      if (!locker) return Reflect.apply(method, self, args);
-      return outsideTransaction(locker, label, () => Reflect.apply(method, self, args));
-    },
-  });
-  copyMetadata(value, cover);
-  wrappers.add(cover);
-  Object.defineProperty(target, name, { value: cover });
-}
-
-/** Waits and steps out of the transaction as a locked call does, and then runs `work`. */
-function outsideTransaction(locker: Locker, label: string, work: () => unknown): Promise<unknown> {
-  return locker.begin([label], locker.settings({}), async () => {
-    // This frame has left no transaction. Otherwise the locked call in `work` would step out again, and so lose the
-    // async context that a decorator has set by then, such as MikroORM's request context.
-    const frame = { outer: undefined, over: false, patient: unattended(currentFrame()) !== undefined };
-    return within(frame, work);
-  });
 }
 
 /** Like any generator it begins at the first read, so that is when it asks for its lock. A skipped call yields nothing. */

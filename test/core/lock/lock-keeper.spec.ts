@@ -1,7 +1,8 @@
-import { expect, test } from '@jest/globals';
+import { expect, jest, test } from '@jest/globals';
 import { memory } from 'nestjs-distributed';
 import { asEvent } from '../../../lib/core/lock/call-chain.js';
 import { startApp } from '../../support/app.js';
+import { onCleanup } from '../../support/cleanup.js';
 import { gate, sleep, until } from '../../support/time.js';
 
 const ignore = () => {};
@@ -75,6 +76,22 @@ test("an event's listener waits for the commit, also when another listener's tra
   const first = () => transaction('listener', () => (void asEvent(second), sleep(10)));
   await transaction('emitter', () => void asEvent(() => sleep(5).then(first)));
   expect(await seen.opened).toEqual(['emitter', 'listener']);
+});
+
+test('events that wait for long inside transactions are logged once, with the remedy, and still run', async () => {
+  jest.useFakeTimers();
+  onCleanup(() => jest.useRealTimers());
+  const { locks, transaction, logs, commits } = await start();
+  const rival = await locks.acquire('key');
+  const listen = (name: string) => asEvent(() => transaction(name, () => locks.withLock('key', ignore)));
+  const listeners = ['first', 'second'].map(listen);
+  const warnings = () => logs.filter((line) => line.includes('@WithLock above @Transactional'));
+  await jest.advanceTimersByTimeAsync(9000);
+  expect(warnings()).toEqual([]);
+  await jest.advanceTimersByTimeAsync(2000);
+  await rival.release();
+  await Promise.all(listeners);
+  expect([warnings(), commits]).toEqual([[expect.stringContaining("'key'")], ['first', 'second']]);
 });
 
 test('a call that waits behind its own transaction asks for itself when the first call gives up', async () => {
