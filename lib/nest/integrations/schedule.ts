@@ -63,9 +63,14 @@ export class ScheduledJobs {
     if (hasMethods(instance, 'doesExist', 'getCronJob', 'getInterval')) this.#registry ??= instance as Registry;
     if (!hasMethods(instance, 'lookupSchedulers', 'explore')) return;
     this.#hasExplorer = true;
+    const found = new Set<ScheduledJob>();
     wrapInstance(instance, 'lookupSchedulers', (proceed, [owner, name]) => {
       const job = this.#jobs.findLast((each) => each.instance === owner && each.method.name === name);
-      return proceed(job ? { [job.method.name]: job.standIn } : owner, name);
+      if (!job) return proceed(owner, name);
+      // The explorer comes again for each alias of a provider, and the scheduler refuses a name that it has.
+      if (found.has(job)) return undefined;
+      found.add(job);
+      return proceed({ [job.method.name]: job.standIn }, name);
     });
   }
 

@@ -130,6 +130,20 @@ test('a utcOffset and a single date are followed', async () => {
   expect(ticks).toEqual(['00:10', '00:20']);
 });
 
+test('a provider that has an alias runs each tick once', async () => {
+  @Injectable()
+  class Billing {
+    @Cron('* * * * *')
+    @OncePerTick('billing')
+    async bill(tick: Tick) {
+      note(tick);
+    }
+  }
+  await start([Billing, { provide: 'alias', useExisting: Billing }]);
+  await goTo('00:02:01');
+  expect(ticks).toEqual(['00:01', '00:02']);
+});
+
 describe('through SchedulerRegistry', () => {
   test('a disabled job runs from its start() to its stop(), and makes up for a stop', async () => {
     const job = (await start([cronJob('* * * * *', { disabled: true })])).registry.getCronJob('billing');
