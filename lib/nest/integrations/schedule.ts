@@ -198,7 +198,8 @@ class ScheduledJob {
     return () => {
       const { cronTime, isActive = cronJob.running } = cronJob;
       // A job for one date stops itself as it fires.
-      if (!isActive && !(cronTime.realDate && cronJob.lastDate())) return undefined;
+      const fired = cronTime.realDate && Number(cronJob.lastDate()) >= Number(cronTime.source);
+      if (!isActive && !fired) return undefined;
       if (!schedules.has(cronTime)) schedules.set(cronTime, cronSchedule(cronTime));
       return schedules.get(cronTime);
     };

@@ -166,6 +166,18 @@ describe('through SchedulerRegistry', () => {
     expect(ticks).toEqual(['00:12', '00:14']);
   });
 
+  test('a job that has run before, is given a date and is then stopped, does not run at that date', async () => {
+    const job = (await start([cronJob('* * * * *')])).registry.getCronJob('billing');
+    await goTo('00:01:10');
+    job.setTime(new CronTime(new Date('2027-01-01T00:05Z')));
+    await job.stop();
+    await goTo('00:06:00');
+    job.setTime(new CronTime(new Date('2027-01-01T00:07Z')));
+    job.start();
+    await goTo('00:08:00');
+    expect(ticks).toEqual(['00:01', '00:07']);
+  });
+
   test('initialDelay holds back the catching up too', async () => {
     await (await start([cronJob('* * * * *')])).app.close();
     await goTo('00:02:10');
