@@ -274,7 +274,7 @@ export class Job {
     // A run that throws during a shutdown may only have lost its database, so another instance gets to repeat it.
     const ended = lock.held && !(failure && this.#stopped);
     if (failure) {
-      const afterEnd = this.job.catchUp === 'all' ? ' It is tried again at the next tick.' : '';
+      const afterEnd = this.#retries(this.#serverTime()) ? ' It is tried again at the next tick.' : '';
       const sequel = ended ? afterEnd : ' It will be repeated.';
       this.#log('error', `failed for the tick of ${iso(due)}.${sequel} ${inspect(failure.error)}`);
     }
@@ -290,11 +290,15 @@ export class Job {
     const { catchUp } = this.job;
     record.failed = failed ? due : undefined;
     if (!failed) record.done = due;
-    if (failed && catchUp === 'all') {
-      const retryAt = this.#schedule?.after(now);
-      if (retryAt! < Infinity) record.notBefore = retryAt;
+    if (failed && this.#retries(now)) {
+      if (this.#schedule) record.notBefore = this.#schedule.after(now);
       closeTick(record);
     } else settle(record, catchUp === false ? Math.max(due, now) : due);
+  }
+
+  /** Whether a run that has thrown is tried again. A job for one date has no next tick to do that at. */
+  #retries(now: number): boolean {
+    return this.job.catchUp === 'all' && this.#schedule?.after(now) !== Infinity;
   }
 
   /** Skips the oldest ticks if more are due than `'all'` makes up for. */

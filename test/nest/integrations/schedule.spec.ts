@@ -144,6 +144,22 @@ test('a provider that has an alias runs each tick once', async () => {
   expect(ticks).toEqual(['00:01', '00:02']);
 });
 
+test("a job for a single date that throws runs once also with 'all', since it has no next tick", async () => {
+  @Injectable()
+  class Launch {
+    @Cron(new Date('2027-01-01T00:01Z'))
+    @OncePerTick('launch', { catchUp: 'all' })
+    async announce(tick: Tick) {
+      note(tick);
+      if (ticks.length < 5) throw new Error('down');
+    }
+  }
+  const { logs } = await start([Launch]);
+  logs.length = 0;
+  await goTo('00:10:00');
+  expect([ticks, logs]).toEqual([['00:01'], [expect.stringMatching(/failed for the tick of \S+ Error: down/)]]);
+});
+
 describe('through SchedulerRegistry', () => {
   test('a disabled job runs from its start() to its stop(), and makes up for a stop', async () => {
     const job = (await start([cronJob('* * * * *', { disabled: true })])).registry.getCronJob('billing');
