@@ -11,7 +11,15 @@ import type { DistributedLogger } from '../logger.js';
 import { backOff } from '../server/back-off.js';
 import type { Priority } from '../server/scheduler.js';
 import { ticksBackwards, type Schedule } from './schedule.js';
-import { closeTick, decodeTickRecord, encodeTickRecord, isBehind, settle, type TickRecord } from './tick-record.js';
+import {
+  awaitsRetry,
+  closeTick,
+  decodeTickRecord,
+  encodeTickRecord,
+  isBehind,
+  settle,
+  type TickRecord,
+} from './tick-record.js';
 
 /** One scheduled moment of a job. */
 export interface Tick {
@@ -242,12 +250,18 @@ export class Job {
     }
     if (record.open !== undefined) return;
     const from = this.#owedAfter(record, now);
-    const first = schedule.after(from);
+    const first = this.#firstOwed(record, now);
     if (first > now) return;
     record.open = catchUp === 'all' ? first : ticksBackwards(schedule, from, now).next().value!;
     if (record.open === first) return;
     log('log', `missed the ticks from ${iso(first)} on, and runs only the latest, that of ${iso(record.open)}.`);
     settle(record, record.open - 1);
+  }
+
+  /** The first tick that is still to run. One that is to be tried again may be that of an earlier schedule. */
+  #firstOwed(record: TickRecord, now: number): number {
+    if (this.job.catchUp === 'all' && awaitsRetry(record)) return record.failed!;
+    return this.#schedule!.after(this.#owedAfter(record, now));
   }
 
   /** Our schedule's ticks after this moment are still to run. */
@@ -353,8 +367,11 @@ export class Job {
       if (active && this.job.catchUp === false && record.open === undefined) this.#choose(record, now, log);
       change?.(record, now, log);
       if (this.#schedule) {
-        const next = this.#schedule.after(this.#owedAfter(record, now));
+        const next = this.#firstOwed(record, now);
         record.next = next < Infinity ? next : undefined;
+        // A retry waits for the next tick, which an earlier schedule may have had much later.
+        const retryAt = awaitsRetry(record) ? this.#schedule.after(now) : Infinity;
+        if (record.notBefore! > retryAt + RESTORE_TIME) record.notBefore = retryAt;
       }
       if (record.notBefore! <= now) record.notBefore = undefined;
       // An answer that took long may be old, and it is better to wake early than late.

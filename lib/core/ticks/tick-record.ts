@@ -48,6 +48,11 @@ export function closeTick(record: TickRecord): void {
   record.open = record.attempts = record.token = undefined;
 }
 
+/** Whether a tick whose run threw is still to run. */
+export function awaitsRetry({ failed, settled }: TickRecord): boolean {
+  return failed !== undefined && failed > settled;
+}
+
 /** Whether the server has lost what an instance `knew`: its record is gone, is older, or was begun afresh by a newcomer. */
 export function isBehind(stored: TickRecord | undefined, knew: TickRecord): boolean {
   if (!stored) return true;

@@ -287,6 +287,22 @@ describe.each(MODES)('with catchUp %s', (catchUp) => {
   });
 });
 
+test.each<[CatchUp, number[]]>([
+  ['all', [60, 60, 63, 70]],
+  ['latest', [60, 70]],
+])("after an error with 'all', a new schedule with %s goes on at its own next tick", async (catchUp, expected) => {
+  const work = () => Promise.reject(new Error('down'));
+  const old = await start({ catchUp: 'all', schedule: every(60 * MINUTE), work });
+  await goTo(64);
+  await old.stop();
+  const sevens = { after: (moment: number) => START + every(7 * MINUTE).after(moment - START) };
+  await start({ catchUp, schedule: sevens });
+  await goTo(69.9);
+  expect(begun).toEqual([60]);
+  await goTo(70.1);
+  expect(begun).toEqual(expected);
+});
+
 test('a runner puts back the record that the server lost during its run, and goes on at once', async () => {
   await start({ catchUp: 'all', work: (tick) => tick === 1 && pause(2.5 * MINUTE) });
   await goTo(2);
