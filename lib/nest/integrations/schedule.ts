@@ -20,6 +20,7 @@ import { copyMetadata, hasMethods, wrapInstance, type Method } from '../instance
 // The metadata of @nestjs/schedule, and the shapes of its registry and of the cron package, from its version 3 on.
 const CRON = 'SCHEDULE_CRON_OPTIONS';
 const INTERVAL = 'SCHEDULE_INTERVAL_OPTIONS';
+const TIMEOUT = 'SCHEDULE_TIMEOUT_OPTIONS';
 const NAME = 'SCHEDULER_NAME';
 
 interface Registry {
@@ -154,10 +155,13 @@ class ScheduledJob {
 
     const { standIn } = this;
     copyMetadata(Reflect.get(instance, method.name), standIn);
-    const [cron, interval, name] = [CRON, INTERVAL, NAME].map((each) => Reflect.getMetadata(each, standIn));
-    if (cron && interval)
+    const [cron, interval, timeout, name] = [CRON, INTERVAL, TIMEOUT, NAME].map((each) =>
+      Reflect.getMetadata(each, standIn),
+    );
+    const [first, second] = [cron && '@Cron', interval && '@Interval', timeout && '@Timeout'].filter(Boolean);
+    if (second)
       throw new InvalidOptionsError(
-        `${method.where} has both @Cron and @Interval, of which only one would count. Drop one.`,
+        `${method.where} has both ${first} and ${second}, of which only one would count. Drop one.`,
       );
     // The scheduler would make up a name too, but we need it to find the job.
     this.#name = name || randomUUID();

@@ -1,7 +1,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import { beforeEach, describe, expect, jest, test } from '@jest/globals';
 import { Injectable, Scope, type Provider, type Type } from '@nestjs/common';
-import { Cron, Interval, ScheduleModule, SchedulerRegistry, type CronOptions } from '@nestjs/schedule';
+import { Cron, Interval, ScheduleModule, SchedulerRegistry, Timeout, type CronOptions } from '@nestjs/schedule';
 import { Test } from '@nestjs/testing';
 import { CronTime } from 'cron';
 import {
@@ -332,6 +332,7 @@ describe('the start is refused', () => {
   test.each<[string, Provider[], DistributedOptions?]>([
     ['has no schedule', [classWith(OncePerTick('report'))]],
     ['has both @Cron and @Interval', [classWith(hourly(), Interval(1000), OncePerTick('report'))]],
+    ['has both @Cron and @Timeout', [classWith(Timeout(0), hourly(), OncePerTick('report'))]],
     ['has the same key as @OncePerTick on Reports.send', [job(), job()]],
     ['is transient or request-scoped', [{ provide: 'job', useClass: job(), scope: Scope.REQUEST }]],
     ['must be a whole number from 1', [classWith(Interval(Number.NaN), OncePerTick('report'))]],
