@@ -67,6 +67,7 @@ export class Application {
   async start(): Promise<void> {
     await this.runtime.reopen(); // If the application has called a hook itself and caught its error, the boot has gone on.
     this.#startedAt = performance.now();
+    this.#jobs.prepare();
     this.#leaders.start();
     this.#jobs.start();
   }

@@ -55,6 +55,7 @@ const logger = safeLogger(new Logger('Distributed'));
  */
 export class ScheduledJobs {
   readonly #jobs: ScheduledJob[] = [];
+  readonly #byKey = new Map<string, ScheduledJob>();
   #registry: Registry | undefined;
   #hasExplorer = false;
 
@@ -90,13 +91,25 @@ export class ScheduledJobs {
     if (this.#registry && !this.#hasExplorer)
       throw new InvalidOptionsError(`${where} can't work with this version of @nestjs/schedule. Use one from 3 to 12.`);
     const job = new ScheduledJob(this.locker, instance, method);
-    const other = this.#jobs.find(({ id }) => id === job.id);
-    if (other && (other.instance.constructor !== instance.constructor || other.method.name !== name)) {
-      throw new InvalidOptionsError(
-        `${where} has the same key as ${other.method.where}, so each tick would run only one of them. Give each job a key of its own.`,
-      );
-    }
+    if (typeof method.key === 'string') this.#define(job);
     this.#jobs.push(job);
+  }
+
+  /** A key function may read what a start-up hook sets, so it is called only after those. */
+  prepare(): void {
+    for (const job of this.#jobs) this.#define(job);
+  }
+
+  #define(job: ScheduledJob): void {
+    const { instance, method } = job;
+    const { key, settings } = job.define();
+    const id = JSON.stringify([settings.strategy.name, key]);
+    const other = this.#byKey.get(id) ?? job;
+    this.#byKey.set(id, other);
+    if (other.instance.constructor === instance.constructor && other.method === method) return;
+    throw new InvalidOptionsError(
+      `${method.where} has the same key as ${other.method.where}, so each tick would run only one of them. Give each job a key of its own.`,
+    );
   }
 
   /** Without `ScheduleModule` there is no registry, and no job runs. */
@@ -133,11 +146,9 @@ export function refusePlainLock({ instance, method: { name, where } }: ProvidedM
 
 /** One `@OncePerTick` method, with its job in `SchedulerRegistry`. */
 class ScheduledJob {
-  /** Its strategy and its key. */
-  readonly id: string;
   /** The scheduler gets this in place of the method. It only wakes the job: the server says whether a tick is due. */
   readonly standIn: Method = () => this.#fired();
-  readonly #definition: Omit<JobDefinition, 'schedule'>;
+  #definition!: Omit<JobDefinition, 'schedule'>;
   readonly #name: string;
   readonly #interval: Schedule | undefined;
   #job: Job | undefined;
@@ -149,10 +160,6 @@ class ScheduledJob {
     readonly instance: object,
     readonly method: DecoratedMethod,
   ) {
-    const { key, settings } = (this.#definition = jobOf(locker, instance, method));
-    settings.strategy.require('ticks');
-    this.id = JSON.stringify([settings.strategy.name, key]);
-
     const { standIn } = this;
     copyMetadata(Reflect.get(instance, method.name), standIn);
     const [cron, interval, timeout, name] = [CRON, INTERVAL, TIMEOUT, NAME].map((each) =>
@@ -168,6 +175,13 @@ class ScheduledJob {
     Reflect.defineMetadata(NAME, this.#name, standIn);
     if (cron) Reflect.defineMetadata(CRON, { ...cron, name: this.#name }, standIn);
     else this.#interval = every(integer(`The interval of ${method.where}`, interval.timeout, 1, 2 ** 31 - 1));
+  }
+
+  /** Makes the job's key and settings. It comes before `start`. */
+  define(): Omit<JobDefinition, 'schedule'> {
+    this.#definition = jobOf(this.locker, this.instance, this.method);
+    this.#definition.settings.strategy.require('ticks');
+    return this.#definition;
   }
 
   /** If `ScheduleModule` is told to leave such jobs out, there is no job to follow. */

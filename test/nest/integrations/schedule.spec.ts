@@ -160,6 +160,34 @@ test("a job for a single date that throws runs once also with 'all', since it ha
   expect([ticks, logs]).toEqual([['00:01'], [expect.stringMatching(/failed for the tick of \S+ Error: down/)]]);
 });
 
+test('a key function sees what a start-up hook has set, so two regions on one server both run each tick', async () => {
+  const runs: string[] = [];
+  const reportsOf = (region: string) => {
+    @Injectable()
+    class Reports {
+      region: string | undefined;
+
+      onModuleInit() {
+        this.region = region;
+      }
+
+      @Cron('* * * * *')
+      @OncePerTick(function (this: Reports) {
+        return `report:${this.region}`;
+      })
+      async send(_: Tick, { keys }: Lock) {
+        runs.push(...keys);
+      }
+    }
+    return Reports;
+  };
+  await start([reportsOf('eu')]);
+  await start([reportsOf('us')]);
+  await goTo('00:01:01');
+  expect(runs.toSorted()).toEqual(['report:eu', 'report:us']);
+  await expect(start([reportsOf('eu'), reportsOf('eu')])).rejects.toThrow('has the same key as');
+});
+
 describe('through SchedulerRegistry', () => {
   test('a disabled job runs from its start() to its stop(), and makes up for a stop', async () => {
     const job = (await start([cronJob('* * * * *', { disabled: true })])).registry.getCronJob('billing');
