@@ -3,7 +3,7 @@ import type { Runtime } from '../core/runtime.js';
 import { bindFactories, bindInstances } from './binding/binding.js';
 import type { LockInterceptor } from './binding/lock.interceptor.js';
 import type { NestModule } from './container.js';
-import { decoratedMethodsOf, type ProvidedMethod } from './decorators/decorated-methods.js';
+import { ClaimedKeys, decoratedMethodsOf, type ProvidedMethod } from './decorators/decorated-methods.js';
 import { coverDecoratorsAbove } from './decorators/decorators-above.js';
 import { checkIdempotent } from './decorators/idempotent.decorator.js';
 import { checkOnce } from './decorators/once.decorator.js';
@@ -39,8 +39,9 @@ export class Application {
     private readonly discovery: DiscoveryService,
     private readonly config: ApplicationConfig,
   ) {
-    this.#jobs = new ScheduledJobs(runtime.locker);
-    this.#leaders = new Leaders(runtime.locker);
+    const keys = new ClaimedKeys();
+    this.#jobs = new ScheduledJobs(runtime.locker, keys);
+    this.#leaders = new Leaders(runtime.locker, keys);
   }
 
   /** Before the providers of these modules are made. The default is all modules. */

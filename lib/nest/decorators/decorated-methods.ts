@@ -1,4 +1,6 @@
 import { InvalidOptionsError } from '../../core/errors.js';
+import { quote } from '../../core/lock/keys.js';
+import type { LockSettings } from '../../core/lock/lock.options.js';
 import { requireBinding } from '../binding/binding.js';
 import type { Method } from '../instances.js';
 
@@ -84,4 +86,26 @@ export function requireSingleton({ method, instance, singleton }: ProvidedMethod
       'that is transient or request-scoped, or injects something that is request-scoped. Move the method to a provider ' +
       'of the default scope.',
   );
+}
+
+type Claimant = Pick<ProvidedMethod, 'method' | 'instance'>;
+
+/** The keys of an application's jobs and leaders. A leader keeps its key, and a job's key has one record, so none can be shared. */
+export class ClaimedKeys {
+  readonly #claimants = new Map<string, Claimant>();
+
+  /** A class that is provided twice may claim its keys twice. */
+  claim(claimant: Claimant, { strategy }: LockSettings, keys: readonly string[]): void {
+    const { method, instance } = claimant;
+    for (const key of keys) {
+      const id = JSON.stringify([strategy.name, key]);
+      const first = this.#claimants.get(id) ?? claimant;
+      this.#claimants.set(id, first);
+      if (first.method === method && first.instance.constructor === instance.constructor) continue;
+      throw new InvalidOptionsError(
+        `${method.where} has the same key as ${first.method.where}, ${quote(key)}, so one would keep the other from ` +
+          'running. Give each a key of its own, or have one method call both. An inherited method needs a key function.',
+      );
+    }
+  }
 }

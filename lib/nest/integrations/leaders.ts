@@ -6,7 +6,7 @@ import { checkKeys } from '../../core/lock/keys.js';
 import { checkLockOptions } from '../../core/lock/lock.options.js';
 import type { Locker } from '../../core/lock/locker.js';
 import { lockerOf } from '../binding/binding.js';
-import { requireSingleton, type ProvidedMethod } from '../decorators/decorated-methods.js';
+import { requireSingleton, type ClaimedKeys, type ProvidedMethod } from '../decorators/decorated-methods.js';
 import { keyMaker } from '../decorators/key-template.js';
 
 /** Has each of an application's `@WhileLeader` methods queue for its lock. */
@@ -15,7 +15,10 @@ export class Leaders {
   /** Only between the start and the stop. */
   #candidates: Candidate[] | undefined;
 
-  constructor(private readonly locker: Locker) {}
+  constructor(
+    private readonly locker: Locker,
+    private readonly keys: ClaimedKeys,
+  ) {}
 
   add(methods: ProvidedMethod[]): void {
     methods.forEach(checkLeader);
@@ -37,7 +40,7 @@ export class Leaders {
 
   /** A method that could never run fails the start-up, before any other has begun. */
   #stand(leaders: ProvidedMethod[]): void {
-    const candidates = leaders.map((leader) => candidateFor(this.locker, leader));
+    const candidates = leaders.map((leader) => candidateFor(this.locker, this.keys, leader));
     (this.#candidates ??= []).push(...candidates);
     for (const candidate of candidates) candidate.stand();
   }
@@ -52,12 +55,17 @@ function checkLeader(leader: ProvidedMethod): void {
   );
 }
 
-function candidateFor(locker: Locker, { instance, method: { key, options, name, where } }: ProvidedMethod): Candidate {
+function candidateFor(locker: Locker, claimed: ClaimedKeys, leader: ProvidedMethod): Candidate {
+  const { instance, method } = leader;
+  const { key, options, name, where } = method;
+  const keys = checkKeys(keyMaker(key)(instance, []));
+  const settings = locker.settings(checkLockOptions(where, options));
+  claimed.claim(leader, settings, keys);
   const title = `${instance.constructor.name}.${String(name)}`;
   return new Candidate(
     locker,
-    checkKeys(keyMaker(key)(instance, [])),
-    locker.settings(checkLockOptions(where, options)),
+    keys,
+    settings,
     (lock) => Reflect.get(instance, name).call(instance, lock),
     (error) => new Logger('Distributed').error(`@WhileLeader on ${title} failed: ${inspect(error)}`),
   );

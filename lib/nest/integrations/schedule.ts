@@ -11,6 +11,7 @@ import { every, inTimeZone, type Schedule } from '../../core/ticks/schedule.js';
 import {
   decoratedMethodsOf,
   requireSingleton,
+  type ClaimedKeys,
   type DecoratedMethod,
   type ProvidedMethod,
 } from '../decorators/decorated-methods.js';
@@ -55,11 +56,13 @@ const logger = safeLogger(new Logger('Distributed'));
  */
 export class ScheduledJobs {
   readonly #jobs: ScheduledJob[] = [];
-  readonly #byKey = new Map<string, ScheduledJob>();
   #registry: Registry | undefined;
   #hasExplorer = false;
 
-  constructor(private readonly locker: Locker) {}
+  constructor(
+    private readonly locker: Locker,
+    private readonly keys: ClaimedKeys,
+  ) {}
 
   adopt(instance: object): void {
     if (hasMethods(instance, 'doesExist', 'getCronJob', 'getInterval')) this.#registry ??= instance as Registry;
@@ -101,15 +104,8 @@ export class ScheduledJobs {
   }
 
   #define(job: ScheduledJob): void {
-    const { instance, method } = job;
     const { key, settings } = job.define();
-    const id = JSON.stringify([settings.strategy.name, key]);
-    const other = this.#byKey.get(id) ?? job;
-    this.#byKey.set(id, other);
-    if (other.instance.constructor === instance.constructor && other.method === method) return;
-    throw new InvalidOptionsError(
-      `${method.where} has the same key as ${other.method.where}, so each tick would run only one of them. Give each job a key of its own.`,
-    );
+    this.keys.claim(job, settings, [key]);
   }
 
   /** Without `ScheduleModule` there is no registry, and no job runs. */

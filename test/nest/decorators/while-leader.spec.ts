@@ -277,6 +277,26 @@ describe('where it is declared', () => {
     await expectRefusal([Dependent, user], /one Dependent .* injects something that is/);
   });
 
+  test('two methods with one key fail start-up, since only one would ever run', async () => {
+    class Feed {
+      @WhileLeader(['feed', 'relay'])
+      async read() {}
+    }
+    await expectRefusal([Relay, Feed], /Feed.read has the same key as @WhileLeader on Relay.run.* a key of its own/);
+    class Other extends Relay {}
+    await expectRefusal([Relay, Other], /has the same key as/);
+  });
+
+  test('a class that is provided twice, and a key on another strategy, are not refused', async () => {
+    class Feed {
+      @WhileLeader('relay', { strategy: 'other' })
+      async read() {}
+    }
+    const providers = [Relay, { provide: 'again', useClass: Relay }, Feed];
+    const { app } = await startApp({ strategies: { other: memory() } }, { providers });
+    expect((await until(() => app.get(Relay).terms[0])).held).toBe(true);
+  });
+
   test('a key with a placeholder fails start-up, since the method has no such argument', async () => {
     class Job {
       @WhileLeader('job:{0}')
