@@ -49,6 +49,9 @@ export function duration(name: string, value: unknown, min: number, endless = fa
 /** Reads how long a server keeps something, which needs no timer of ours. */
 export function longDuration(name: string, value: unknown): number {
   const millis = anyDuration(name, value, 1);
+  // `ms` reads M as minutes, and Day.js and Moment as months. Only here could a duration be that long.
+  if (typeof value === 'string' && /\d *M\s*$/.test(value))
+    throw invalid(name, value, "in a clear unit, such as '30d' or '30 min', since M may mean months or minutes");
   if (millis > 400 * DAY) throw invalid(name, value, 'at most 400 days');
   return millis;
 }

@@ -1,5 +1,5 @@
 import { describe, expect, test } from '@jest/globals';
-import { duration, flag, integer, optionsOf, show } from '../../lib/core/option-checks.js';
+import { duration, flag, integer, longDuration, optionsOf, show } from '../../lib/core/option-checks.js';
 
 describe('a duration', () => {
   test.each([30_000, '30000', ' 30000\r\n', '30s', '30 s', '30S', ' 30s ', '0.5 min', '30 Seconds'])(
@@ -15,6 +15,13 @@ describe('a duration', () => {
 
   test('given in seconds gets the fix', () => {
     expect(() => duration('ttl', '30', 500)).toThrow("for seconds write '30s'");
+  });
+
+  test.each(['1M', ' 3 M '])('%j is refused where it could mean months', (value) => {
+    expect(() => longDuration('keep', value)).toThrow(/^keep must be in a clear unit, such as '30d' or '30 min'/);
+    expect([duration('ttl', '1M', 500), longDuration('keep', '1m'), longDuration('keep', '5MS')]).toEqual([
+      60_000, 60_000, 5,
+    ]);
   });
 
   test('may be endless where that is allowed', () => {
