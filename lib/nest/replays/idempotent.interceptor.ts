@@ -14,7 +14,7 @@ import { LockInterceptor } from '../binding/lock.interceptor.js';
 import type { DecoratedMethod } from '../decorators/decorated-methods.js';
 import { responseOf } from '../transports/request-frame.js';
 import { AnswerNotStored, FirstRun, type Exchange } from './first-run.js';
-import { headersOf, HeldResponse } from './held-response.js';
+import { headersOf, HeldResponse, type Written } from './held-response.js';
 import { Arrival } from './open-transaction.js';
 import { fingerprintOf, idempotencyKeyOf, scopePrefix, type HttpRequest } from './request-identity.js';
 import { answersByHand, runLast } from './route-metadata.js';
@@ -129,13 +129,15 @@ async function replay(exchange: Exchange, stored: StoredAnswer, subscriber: Subs
   const { request, response, before, manual } = exchange;
   const { body, ...head } = await toReplay(stored, before, request.headers['accept-encoding']);
   const held = new HeldResponse(response, true);
-  subscriber.next(manual ? undefined : jsonOf((await toReplay(stored, {})).body));
+  subscriber.next(manual ? undefined : jsonOf(await toReplay(stored, before)));
   subscriber.complete();
   if (!manual) await held.written;
   sendOrDrop(response, () => held.replace(head, body));
 }
 
-function jsonOf(body: Buffer): unknown {
+/** Fastify refuses to send a number or an object as another type, so a text that happens to be JSON is not parsed. */
+function jsonOf({ headers, body }: Required<Written>): unknown {
+  if (!/json/i.test(String(headers['content-type']))) return undefined;
   try {
     return JSON.parse(body.toString());
   } catch {

@@ -111,6 +111,13 @@ class Routes {
     return run();
   }
 
+  @Post('text')
+  @Header('content-type', 'text/plain')
+  @Idempotent(options)
+  text() {
+    return run();
+  }
+
   @Post('lenient')
   @Idempotent({ keep: '1h', scope: false, optional: true, wait: 0 })
   lenient() {
@@ -229,6 +236,7 @@ describe.each<Platform>(['Express', 'Fastify'])('on %s', (platform) => {
     ['no content', 'pay', (response) => void response.status(204), 204, ''],
     ['an Observable', 'pay', () => defer(async () => new Payment()), 201, 'id'],
     ['a file', 'pay', () => new StreamableFile(Readable.from([Buffer.of(0, 255), Buffer.of(128)])), 201, '\0\xff\x80'],
+    ['text that could be JSON', 'text', () => '4711', 201, '4711'],
     ['a redirect', 'redirect', () => ({ url: `/${randomUUID()}` }), 303, ''],
     ['a redirect by @Res()', 'manual', (response) => response.status(302).redirect(`/${randomUUID()}`), 302, ''],
     ['@Res()', 'manual', (response) => response.status(202).send(new Payment()), 202, 'id'],
