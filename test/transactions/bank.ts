@@ -4,7 +4,7 @@ import { Inject, Module, type ModuleMetadata } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import { DistributedModule, LockService, Once, WithLock, type DistributedOptions } from 'nestjs-distributed';
 import { redis } from 'nestjs-distributed/redis';
-import { sleep } from '../support/time.js';
+import { gate, sleep } from '../support/time.js';
 
 /** `'none'` steps out of the open transaction. */
 export type Propagation = 'join' | 'savepoint' | 'new' | 'none';
@@ -146,6 +146,28 @@ const SCRIPTS: Record<string, (open: OpenBank, name: string) => Promise<unknown>
   book: ({ bank }, id) => bank.book(id),
   bookAndRollBack: ({ bank }, id) =>
     outcomeOf(bank.transaction(() => bank.book(id).then(() => Promise.reject(rollBack)))),
+  /** `Promise.all` rolls back while one booking has yet to write. It gives the batch's outcome, and then books again. */
+  async bookInFailingBatch({ bank, locks, pay, query }, id, ...[, failing]: any[]) {
+    const [begun, failed] = [gate(), gate()];
+    const once = (key: string, handler: Work) => locks.once(key, handler, { keep: '1h', transaction: true });
+    const book = () =>
+      once(id, async () => {
+        begun.open();
+        await failed.opened;
+        await query('SELECT 1');
+        return pay(id);
+      });
+    const fail = async () => {
+      await begun.opened;
+      await (failing === 'SQL' ? query('SELECT * FROM missing') : Promise.reject(rollBack)).finally(failed.open);
+    };
+    let sibling!: Promise<unknown>;
+    const batch = () => Promise.all([(sibling = book()), failing === 'other work' ? fail() : once(`${id} too`, fail)]);
+    const message = await bank.transaction(batch).catch((error) => error.message);
+    await outcomeOf(sibling);
+    await bank.transaction(book);
+    return message;
+  },
   bookInWrongOrder: ({ bank }, id) => bank.bookInWrongOrder(id),
   bookWithoutOption: ({ bank }, id) => bank.bookWithoutOption(id),
 

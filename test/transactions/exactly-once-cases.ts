@@ -52,7 +52,7 @@ export function exactlyOnceCases(urls: Record<string, string>) {
     }
     await payer.kill('SIGKILL');
     const locks = await newLocks({ strategy: redis({ url: urls.redis }) });
-    expect(stopped).toHaveLength(2 * (6 + 7));
+    expect(stopped).toHaveLength(2 * (6 + 8));
     await Promise.all(
       stopped.map(async ({ url, isolation, committed, name, payments }) => {
         const result = await onceAt(url, locks, name, paying(name, 'retry'), { isolation });
@@ -221,6 +221,15 @@ export function exactlyOnceCases(urls: Record<string, string>) {
       expect([await once(locks, name, paying(name, 1)), await payments()]).toEqual([1, 1]);
     });
 
+    test('calls and fences for different keys run side by side in one transaction', async () => {
+      const [locks, keys] = [await newLocks(), ['a', 'b', 'c'].map((key) => `side by side ${key}`)];
+      const results = await transactionAt(urls[dialect]!, ({ run }) => {
+        const handler = (key: string) => () => locks.fence(run, { dialect }).then(() => key);
+        return Promise.all(keys.map((key) => locks.once(key, handler(key), { keep: '1h', transaction: run, dialect })));
+      });
+      expect(results).toEqual(keys);
+    });
+
     test('calls for one key in one transaction run once, and a call inside its own handler is refused', async () => {
       const [locks, url] = [await newLocks(), urls[dialect]!];
       const call = (key: string, handler: () => unknown) =>
@@ -247,6 +256,31 @@ export function exactlyOnceCases(urls: Record<string, string>) {
       return 1;
     });
     expect(await second).toBe(1);
+  });
+
+  test('a transaction waits for a running handler before its commit, and for one that hangs only a while', async () => {
+    const { locks, logs } = await startApp({ strategy: memory(), snowflake: false });
+    const [url, { name, payments }] = [urls.postgres!, await newCounter(urls.postgres!)];
+    /** The transaction's own work ends as soon as the handler has begun. */
+    async function leave(key: string, meanwhile: () => unknown) {
+      const begun = gate();
+      let call!: Promise<unknown>;
+      const work = (tx: Connection) => {
+        const handler = async () => (begun.open(), await meanwhile(), paying(name, 'first')(tx));
+        call = locks.once(key, handler, { keep: '1h', transaction: true });
+        return Promise.race([call, begun.opened]);
+      };
+      await locks.transaction((run) => transactionAt(url, run), work, { query: (tx, sql) => tx.run(sql) });
+      return { call };
+    }
+    await leave(name, () => sleep(20));
+    expect([await onceAt(url, locks, name, paying(name, 'second')), await payments()]).toEqual(['first', 1]);
+
+    const woken = gate();
+    const { call } = await leave('hangs', () => woken.opened);
+    woken.open();
+    await expect(call).rejects.toThrow();
+    expect(logs.filter((line) => line.includes('still running'))).toEqual([expect.stringContaining("'hangs'")]);
   });
 
   test("PostgreSQL gets the lock's ttl as the limit on a transaction that sits idle on our row", async () => {

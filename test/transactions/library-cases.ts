@@ -6,8 +6,8 @@ import { dialectAt, newCounter } from './databases.js';
 export function libraryCases(library: string, setUp: () => { processes: Child[]; url: string }) {
   let counter: Awaited<ReturnType<typeof newCounter>>;
   beforeEach(async () => void (counter = await newCounter(setUp().url)));
-  const run = (script: string, index = 0) =>
-    setUp().processes[index]!.call('run', library, script, counter.name, dialectAt(setUp().url));
+  const run = (script: string, index = 0, variant?: string) =>
+    setUp().processes[index]!.call('run', library, script, counter.name, dialectAt(setUp().url), variant);
 
   test('increments over two processes are exact, with the lock inside or around the transaction', async () => {
     await Promise.all([run('increments', 0), run('increments', 1)]);
@@ -22,6 +22,18 @@ export function libraryCases(library: string, setUp: () => { processes: Child[];
     expect(receipts[0].id).toBe(counter.name);
     expect(new Set(receipts.map(({ at }) => at.getTime())).size).toBe(1);
   });
+
+  // typeorm-transactional leaves its transaction before we hear of an error that isn't a booking's.
+  test.each(['a booking', 'SQL', ...(library === 'typeorm-transactional' ? [] : ['other work'])])(
+    'if %s fails in a Promise.all, a booking that is under way still takes effect once',
+    async (failing) => {
+      for (const index of [0, 1]) {
+        counter = await newCounter(setUp().url);
+        expect(await run('bookInFailingBatch', index, failing)).toMatch(failing === 'SQL' ? /missing/ : /on purpose/);
+        expect(await counter.payments()).toBe(1);
+      }
+    },
+  );
 
   test('a lock that is lost, inside or around the transaction, commits nothing', async () => {
     expect([await run('loseLockInside'), await run('loseLockAround')]).toEqual(['LOCK_LOST', 'LOCK_LOST']);

@@ -7,8 +7,9 @@ import type { OnceSettings } from '../once/once.js';
 import type { ResultCodec } from '../once/stored-result.js';
 import { flag, invalid } from '../option-checks.js';
 import { textHash } from '../text-hash.js';
+import { RunningHandlers } from './running-handlers.js';
 import { dialectOf, limitIdleTime, quoteTable, Table, tableOf, type FenceDialect, type RunSql } from './sql.js';
-import { currentTransaction, queryOf } from './transaction.js';
+import { currentTransaction, queryOf, type Transaction } from './transaction.js';
 
 /** The options of `once` and `forget` that say where the result is stored. */
 export interface OnceTransactionOptions {
@@ -94,18 +95,22 @@ export async function runExactlyOnce(
   handler: (lock: CallLock) => unknown,
 ): Promise<unknown> {
   let result: unknown;
-  // The handler returns nothing to the locker, which would keep the lock for a result that is a stream.
-  await locker.run(key, settings, async (lock) => {
-    // The transaction is looked up only now, since a call that nobody awaits gets its lock after its caller's has ended.
-    const row = new ResultRow(locker, key, where);
-    // We can't see when the transaction of a user's function ends, only that it outlasts the handler.
-    const holder = where.query ? lock : currentTransaction()!;
+  let transaction: Transaction | undefined;
+  const claimAndRun = async (lock: CallLock, row: ResultRow): Promise<void> => {
     const { stored, connection } = await row.claim(settings.keep, settings.ttl);
+    // We can't see when the transaction of a user's function ends, only that it outlasts the handler.
+    const holder = transaction ?? lock;
     claims.set(holder, (claims.get(holder) ?? new Map()).set(row.name, connection));
     if (stored) return void (result = codec.decode(stored));
     settings.signal?.throwIfAborted();
     lock.assertHeld();
-    result = await handler(lock);
+    if (transaction?.failure) throw transaction.failure.error;
+    try {
+      result = await handler(lock);
+    } finally {
+      if (transaction?.over || (transaction?.failure && transaction.suspended))
+        settings.strategy.logger.warn(outlived(key));
+    }
     const encoded = codec.encode(result, lock.fencingToken);
     await row.store(encoded.stored, settings.keep);
     if (!encoded.error) return;
@@ -113,8 +118,30 @@ export async function runExactlyOnce(
       `The result for ${quote(key)} can't be stored: ${encoded.why} The work counts as done only if its transaction still commits.`,
       { result },
     );
-  });
+  };
+  try {
+    // The handler returns nothing to the locker, which would keep the lock for a result that is a stream.
+    await locker.run(key, settings, (lock) => {
+      // The transaction is looked up only now, since a call that nobody awaits gets its lock after its caller's has ended.
+      const row = new ResultRow(locker, key, where);
+      transaction = where.query ? undefined : currentTransaction();
+      const handlers = transaction && (transaction.handlers ??= new RunningHandlers());
+      handlers?.add(lock);
+      return claimAndRun(lock, row).finally(() => handlers?.delete(lock));
+    });
+  } catch (error) {
+    // Some libraries leave their transaction as soon as this error reaches them, before we could have it wait.
+    await transaction?.handlers!.ended(currentFrame());
+    throw error;
+  }
   return result;
+}
+
+function outlived(key: string): string {
+  return (
+    `The transaction of once for ${quote(key)} ended while its method was still running. What the method wrote after that may ` +
+    'have stayed, and the next call runs it again. Let every such call settle before the transaction ends, as with Promise.allSettled.'
+  );
 }
 
 /** Deletes the row of `key`, and tells whether it had a result. @internal */

@@ -40,6 +40,9 @@ export function limitIdleTime(ttl: number): string {
   return `set_config(${setting}, CAST(LEAST(${Math.max(MIN_IDLE_LIMIT, ttl)}, NULLIF(${theirs}, 0)) AS TEXT), true)`;
 }
 
+/** By MySQL connection. Checks on one connection take turns, since releasing a savepoint also removes all later ones. */
+const lastCheck = new Map<string, Promise<void>>();
+
 /** One of our tables in the user's database, as one transaction reaches it. @internal */
 export class Table {
   /** For use in SQL. */
@@ -58,8 +61,14 @@ export class Table {
   /** Fails unless statements run in a transaction. Each statement goes alone, since two in one text would pass. */
   async requireTransaction(): Promise<void> {
     if (this.dialect === 'postgres') return void (await this.run(`LOCK TABLE ${this.quoted} IN ROW EXCLUSIVE MODE`));
-    await this.run('SAVEPOINT distributed_check');
-    await this.run('RELEASE SAVEPOINT distributed_check');
+    const connection = await this.ask('SELECT CONCAT(CONNECTION_ID()) AS `answer`');
+    const check = async (): Promise<void> => {
+      await this.run('SAVEPOINT distributed_check');
+      await this.run('RELEASE SAVEPOINT distributed_check');
+    };
+    const mine = lastCheck.get(connection)?.then(check, check) ?? check();
+    lastCheck.set(connection, mine);
+    await mine.finally(() => lastCheck.get(connection) === mine && lastCheck.delete(connection));
   }
 
   async run(sql: string): Promise<unknown> {

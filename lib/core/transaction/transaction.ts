@@ -2,6 +2,7 @@ import { InvalidOptionsError } from '../errors.js';
 import { currentFrame, live, within, type Frame } from '../lock/call-chain.js';
 import { LockKeeper } from '../lock/lock-keeper.js';
 import { invalid, optionsOf } from '../option-checks.js';
+import type { RunningHandlers } from './running-handlers.js';
 import type { FenceDialect, RunSql } from './sql.js';
 
 /** The options of `locks.transaction`. */
@@ -45,6 +46,9 @@ export class Transaction implements Frame {
   over = false;
   /** Set once the fence has refused the transaction, which then can't commit even if that error is caught. */
   refusal: Error | undefined;
+  /** Set as soon as its callback has thrown, which is before the rollback. */
+  failure: { error: unknown } | undefined;
+  handlers: RunningHandlers | undefined;
   #outer: Frame | undefined;
 
   constructor(
@@ -181,7 +185,18 @@ export async function runTransaction<Tx>(
 function checkAfter(result: unknown, frame: Transaction): unknown {
   const check = (value: unknown): unknown => (frame.checkCommit(), value);
   const awaitable = typeof (result as Partial<PromiseLike<unknown>> | undefined)?.then === 'function';
-  return awaitable ? Promise.resolve(result).then(check) : check(result);
+  if (!awaitable) return check(result);
+  // If the library has left the transaction already, waiting would protect nothing.
+  const handlersEnded = (): Promise<void> | undefined =>
+    frame.handlers && !frame.suspended ? frame.handlers.ended() : undefined;
+  return Promise.resolve(result).then(
+    (value) => handlersEnded()?.then(() => check(value)) ?? check(value),
+    async (error: unknown) => {
+      frame.failure = { error };
+      await handlersEnded();
+      throw error;
+    },
+  );
 }
 
 /** Runs a savepoint, or a method that joins the open transaction of the data source `id`. @internal */
