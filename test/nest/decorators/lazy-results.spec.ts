@@ -1,4 +1,4 @@
-import { Readable } from 'node:stream';
+import { Readable, Stream } from 'node:stream';
 import { describe, expect, test } from '@jest/globals';
 import { Injectable, StreamableFile } from '@nestjs/common';
 import { LockService, memory, WithLock } from 'nestjs-distributed';
@@ -51,12 +51,20 @@ async function* countingLater(step: () => void) {
   yield* counting(step);
 }
 const readable = (step: () => void) => Readable.from(countingLater(step), { highWaterMark: 1 });
+/** Like a stream of the `readable-stream` package, which has its own copy of Node's class. */
+const lookalike = (step: () => void): Readable =>
+  Object.setPrototypeOf(
+    readable(step),
+    Object.create(Stream.prototype, Object.getOwnPropertyDescriptors(Readable.prototype)),
+  );
 
 describe.each<[string, (step: () => void) => unknown]>([
   ['a generator', counting],
   ['an async generator', countingLater],
   ['a Readable', readable],
   ['a StreamableFile', (step) => new StreamableFile(readable(step))],
+  ["another package's Readable", lookalike],
+  ["a StreamableFile of another package's Readable", (step) => new StreamableFile(lookalike(step))],
   ['a web stream', (step) => new ReadableStream({ pull: (to) => (step(), to.enqueue('page')) }, { highWaterMark: 0 })],
 ])('a result that is %s', (_, make) => {
   async function open(options = {}) {

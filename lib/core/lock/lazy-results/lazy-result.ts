@@ -1,4 +1,3 @@
-import { Readable } from 'node:stream';
 import { Socket } from 'node:net';
 import { InvalidOptionsError } from '../../errors.js';
 import { quote } from '../keys.js';
@@ -7,7 +6,7 @@ import type { LockSettings } from '../lock.options.js';
 import { Consumption } from './consumption.js';
 import { isAsyncIterator, isGenerator, lockAsyncIterator, lockGenerator } from './iterators.js';
 import { isObservable, lockedObservable } from './observable.js';
-import { lockedWebStream, lockReadable, streamOfFile } from './streams.js';
+import { isReadable, lockedWebStream, lockReadable, streamOfFile } from './streams.js';
 
 /**
  * For a result that does its work later: what the caller gets in its place, which calls `lock.finish()` once it has been
@@ -26,7 +25,7 @@ function holderOf(result: object): ((lock: CallLock, settings: LockSettings) => 
   if (file) return (...call) => (lockReadable(file, new Consumption(...call)), result);
   // A connection has no end to wait for, and does no work of the handler's.
   if (!(Symbol.asyncIterator in result) || result instanceof Socket) return undefined;
-  if (result instanceof Readable) return (...call) => lockReadable(result, new Consumption(...call));
+  if (isReadable(result)) return (...call) => lockReadable(result, new Consumption(...call));
   if (result instanceof ReadableStream) return (...call) => lockedWebStream(result, new Consumption(...call));
   if (isAsyncIterator(result)) return (...call) => lockAsyncIterator(result, new Consumption(...call));
   return refuse;

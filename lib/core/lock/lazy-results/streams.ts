@@ -1,11 +1,19 @@
-import { finished, Readable } from 'node:stream';
+import { finished, type Readable } from 'node:stream';
 import type { Consumption } from './consumption.js';
+
+/** By its shape, since a stream of the `readable-stream` package, such as one of `archiver`, is no instance of Node's class. */
+export function isReadable(value: unknown): value is Readable {
+  const stream = value as Partial<Readable> | undefined;
+  return (
+    typeof stream?.read === 'function' && typeof stream.pipe === 'function' && stream.readableFlowing !== undefined
+  );
+}
 
 /** The stream of a Nest `StreamableFile`, without importing Nest. */
 export function streamOfFile(value: { getStream?: unknown; getHeaders?: unknown }): Readable | undefined {
   if (typeof value.getStream !== 'function' || typeof value.getHeaders !== 'function') return undefined;
   const stream: unknown = value.getStream();
-  return stream instanceof Readable ? stream : undefined;
+  return isReadable(stream) ? stream : undefined;
 }
 
 /** The stream keeps its identity and its class. Every way of consuming it goes through `read`. */
