@@ -19,6 +19,8 @@ export interface Frame {
   hangUp?(): AbortSignal;
   /** On a request: whether a hang-up may end the wait of such a call at this moment. */
   mayCancel?(call: { readonly label?: string; readonly cancelOnHangUp?: boolean }): boolean;
+  /** On a request: whether it has ended, so that nothing will subscribe to the result of such a call. */
+  hasLeft?(call: { readonly label?: string }): boolean;
   /** On a request: it has been granted a lock. */
   granted?(): void;
 }

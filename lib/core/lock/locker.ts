@@ -217,7 +217,7 @@ export class Locker {
       const result = await (keeper?.ending.passed
         ? keeper.runOutside(start.bind(undefined, handler, lock, tracer))
         : start(handler, lock, tracer));
-      const lazy = holdWhileConsumed(result, lock, settings);
+      const lazy = holdWhileConsumed(result, lock, settings, frame);
       if (lazy) return lazy;
       outcome = { result };
     } catch (cause) {

@@ -69,7 +69,16 @@ export class RouteFrame extends RequestFrame {
 
   /** A hang-up must not leave work half done. Only before the route's own decorator do we know that nothing has run. */
   mayCancel({ cancelOnHangUp, label }: { cancelOnHangUp?: boolean; label?: string }): boolean {
-    return !this.request.hadLock && (cancelOnHangUp ?? (label !== undefined && label === this.ownLock));
+    return !this.request.hadLock && (cancelOnHangUp ?? this.#isOwn(label));
+  }
+
+  /** After a hang-up or a timeout. The route's code may still read the result of any call but that of its own decorator. */
+  hasLeft({ label }: { label?: string }): boolean {
+    return this.over && this.#isOwn(label);
+  }
+
+  #isOwn(label: string | undefined): boolean {
+    return label !== undefined && label === this.ownLock;
   }
 }
 

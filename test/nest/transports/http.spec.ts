@@ -15,6 +15,7 @@ import {
   Query,
   Sse,
   UseGuards,
+  UseInterceptors,
   type ModuleMetadata,
 } from '@nestjs/common';
 import { NestFactory, type AbstractHttpAdapter } from '@nestjs/core';
@@ -25,12 +26,15 @@ import { HealthCheck, HealthCheckService, TerminusModule } from '@nestjs/terminu
 import { DistributedHealthIndicator, LockService, WithLock } from 'nestjs-distributed';
 import { redis } from 'nestjs-distributed/redis';
 import { DistributedTestingModule } from 'nestjs-distributed/testing';
-import { NEVER, startWith } from 'rxjs';
+import { endWith, NEVER, startWith, Subject, takeUntil } from 'rxjs';
 import { recordingLogger, rootModule } from '../../support/app.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { RedisServer } from '../../support/redis-server.js';
 import { gate, until } from '../../support/time.js';
 import { ask, BUSY, listen, LockingGuard, LOST, partsOf, UNAVAILABLE, Work } from './support.js';
+
+/** Stands in for the timer of a timeout interceptor. */
+const giveUp = new Subject<void>();
 
 @Controller()
 class Routes {
@@ -118,6 +122,13 @@ class Routes {
   @Post('detached')
   detached(@Body('id') id: string) {
     return this.locks.detach(() => this.work.runLocked(id));
+  }
+
+  @Post('impatient')
+  @UseInterceptors({ intercept: (_, next) => next.handle().pipe(takeUntil(giveUp), endWith('too slow')) })
+  @WithLock('secret:{0}', { ttl: '1h' })
+  async impatient(@Body('id') id: string) {
+    return this.work.run(id);
   }
 
   @Sse('stream/:id')
@@ -268,6 +279,30 @@ describe.each([
     await lock.release();
     await untilQueue(0, 0);
     expect(work.begun).toEqual(['a', 'a']);
+  });
+
+  test('an Observable that its route returns after Nest has stopped listening does not keep the lock', async () => {
+    const { post, work, untilQueue } = await start();
+    const mayEnd = gate();
+    work.step = () => mayEnd.opened.then(() => NEVER);
+    const cutOff = post('impatient');
+    await untilQueue(1, 0);
+    giveUp.next();
+    expect((await cutOff).body).toBe('too slow');
+    mayEnd.open();
+    await untilQueue(0, 0);
+  });
+
+  test('nor does one whose caller has hung up meanwhile', async () => {
+    const { call, work, untilQueue } = await start();
+    const mayEnd = gate();
+    work.step = () => mayEnd.opened.then(() => NEVER);
+    const hangUp = call('impatient');
+    await untilQueue(1, 0);
+    await hangUp();
+    mayEnd.open();
+    await untilQueue(0, 0);
+    expect(work.begun).toEqual(['a']);
   });
 
   test('an event stream holds its lock until its caller hangs up, and a loss ends it with a plain message', async () => {

@@ -1,5 +1,6 @@
 import { Socket } from 'node:net';
 import { InvalidOptionsError } from '../../errors.js';
+import type { Frame } from '../call-chain.js';
 import { quote } from '../keys.js';
 import type { CallLock } from '../lock.js';
 import type { LockSettings } from '../lock.options.js';
@@ -12,14 +13,22 @@ import { isReadable, lockedWebStream, lockReadable, streamOfFile } from './strea
  * For a result that does its work later: what the caller gets in its place, which calls `lock.finish()` once it has been
  * consumed. `undefined` for any other result, whose lock is released at once. It throws for one that it can't follow.
  */
-export function holdWhileConsumed(result: unknown, lock: CallLock, settings: LockSettings): object | undefined {
+export function holdWhileConsumed(
+  result: unknown,
+  lock: CallLock,
+  settings: LockSettings,
+  caller: Frame | undefined,
+): object | undefined {
   if (typeof result !== 'object' || result === null) return undefined;
-  const hold = holderOf(result);
+  const hold = holderOf(result, caller);
   return hold && lock.held ? hold(lock, settings) : undefined;
 }
 
-function holderOf(result: object): ((lock: CallLock, settings: LockSettings) => object) | undefined {
-  if (isObservable(result)) return (lock, settings) => lockedObservable(result, lock, settings);
+function holderOf(
+  result: object,
+  caller: Frame | undefined,
+): ((lock: CallLock, settings: LockSettings) => object) | undefined {
+  if (isObservable(result)) return (lock, settings) => lockedObservable(result, lock, settings, caller);
   if (isGenerator(result)) return (...call) => lockGenerator(result, new Consumption(...call));
   const file = streamOfFile(result);
   if (file) return (...call) => (lockReadable(file, new Consumption(...call)), result);

@@ -1,6 +1,6 @@
 import { LockLostError } from '../../errors.js';
 import type { Alarm } from '../../server/alarms.js';
-import { within } from '../call-chain.js';
+import { within, type Frame } from '../call-chain.js';
 import type { CallLock } from '../lock.js';
 import type { LockSettings } from '../lock.options.js';
 
@@ -27,15 +27,25 @@ export function isObservable(value: Partial<Observable>): value is Observable {
 }
 
 /** Keeps `lock` until the last subscription to `source` ends, or for one ttl if there is none. A loss fails the stream. */
-export function lockedObservable(source: Observable, lock: CallLock, { strategy, ttl }: LockSettings): Observable {
+export function lockedObservable(
+  source: Observable,
+  lock: CallLock,
+  settings: LockSettings,
+  caller: Frame | undefined,
+): Observable {
+  const { strategy, ttl } = settings;
   let subscribers = 0;
   let finished = false;
   const finish = (): void => {
     finished = true;
     void lock.finish();
   };
-  const unclaimed: Alarm = { dueAt: 0, heapIndex: -1, ring: finish };
-  strategy.alarms.set(unclaimed, performance.now() + ttl);
+  // A request may end in answer to this very result, so we ask it a moment later.
+  const deadline = performance.now() + ttl;
+  const ring = (now: number): void =>
+    now >= deadline || caller?.hasLeft?.(settings) ? finish() : strategy.alarms.set(unclaimed, deadline);
+  const unclaimed: Alarm = { dueAt: 0, heapIndex: -1, ring };
+  strategy.alarms.set(unclaimed, caller?.hasLeft ? performance.now() : deadline);
 
   const subscribe = (subscriber: Subscriber): void => {
     if (finished) {
