@@ -19,6 +19,7 @@ import { adoptSequelize } from './integrations/transactions/sequelize.js';
 import { adoptTypeOrm } from './integrations/transactions/typeorm.js';
 import { coverGuardObjects } from './transports/early-errors.js';
 import { flushRefusals } from './transports/remote-errors.js';
+import { coverReplies } from './transports/replies.js';
 import { coverFieldResolvers } from './transports/request-pipeline.js';
 
 // Each asks for a string or a flag as well as for methods, since a mock has whatever method it is asked for.
@@ -118,6 +119,7 @@ export class Application {
   /** If the object belongs to a library that we work with, this wraps its methods. A second time does nothing. */
   #adopt(instance: object): void {
     adoptEvents(instance);
+    coverReplies(instance);
     this.#jobs.adopt(instance);
     if (this.runtime.settings.transactions) for (const adopt of DATABASES) adopt(instance);
   }

@@ -3,6 +3,7 @@ import { Controller, Module, UseGuards } from '@nestjs/common';
 import { NestFactory } from '@nestjs/core';
 import {
   ClientProxyFactory,
+  ClientsModule,
   EventPattern,
   KafkaContext,
   MessagePattern,
@@ -11,11 +12,12 @@ import {
   RpcException,
   Server,
   Transport,
+  type ClientProxy,
 } from '@nestjs/microservices';
 import { WithLock } from 'nestjs-distributed';
 import { DistributedTestingModule } from 'nestjs-distributed/testing';
-import { from, lastValueFrom, mergeAll, Subject, type Observable } from 'rxjs';
-import { recordingLogger } from '../../support/app.js';
+import { from, lastValueFrom, mergeAll, mergeMap, Subject, type Observable } from 'rxjs';
+import { recordingLogger, startApp } from '../../support/app.js';
 import { onCleanup } from '../../support/cleanup.js';
 import { freePort } from '../../support/ports.js';
 import { RedisServer } from '../../support/redis-server.js';
@@ -239,4 +241,35 @@ test("an event with Kafka's context keeps its finite wait, since Kafka delivers 
   free();
   await patient;
   expect(work.begun).toEqual(['a']);
+});
+
+test.each(['TCP', 'REDIS'])("over %s, a reply is inside its subscriber's locks, and nobody else's", async (name) => {
+  const port = name === 'TCP' ? await freePort() : broker.port;
+  const options: any = { transport: Transport[name], options: { host: '127.0.0.1', port } };
+  const server = await NestFactory.createMicroservice(appModule(), { ...options, logger: false });
+  onCleanup(() => server.close());
+  await server.listen();
+  const { app, locks } = await startApp({}, { imports: [ClientsModule.register([{ name: 'client', ...options }])] });
+  const client = app.get<ClientProxy>('client');
+  const lockOnReply = (key: string) =>
+    lastValueFrom(
+      client
+        .send('service', { id: 'a' })
+        .pipe(mergeMap(() => locks.withLock(key, () => 'entered', { wait: 0 }).catch((error) => error.code))),
+    );
+
+  // This handler opens the connection, whose callbacks have its async context from then on.
+  const [replied, mayEnd] = [gate<string>(), gate()];
+  const first = locks.withLock('first', () =>
+    lockOnReply('first')
+      .then(replied.open)
+      .then(() => mayEnd.opened),
+  );
+  expect(await replied.opened).toBe('entered');
+  expect([await lockOnReply('first'), await locks.withLock('second', () => lockOnReply('second'))]).toEqual([
+    'LOCK_TIMEOUT',
+    'entered',
+  ]);
+  mayEnd.open();
+  await first;
 });
