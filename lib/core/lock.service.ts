@@ -37,7 +37,7 @@ export class LockService {
   constructor(locker: Locker) {
     if (!locker) throw madeByHand('LockService');
     // Not a #field, which would break behind a Proxy; not enumerable, so that logging a service doesn't print its insides.
-    Object.defineProperty(this, 'locker', { value: locker });
+    Object.defineProperty(this, 'locker', { value: locker, enumerable: false });
   }
 
   /** Runs `handler` under the lock. If the lock was lost meanwhile, it rejects with `LockLostError`. */

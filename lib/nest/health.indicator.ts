@@ -24,7 +24,10 @@ export class DistributedHealthIndicator {
   /** @internal */
   constructor(runtime: Runtime, discovery: DiscoveryService) {
     // Not #fields, which would break behind a Proxy; not enumerable, so that logging it doesn't print the application.
-    Object.defineProperties(this, { runtime: { value: runtime }, discovery: { value: discovery } });
+    Object.defineProperties(this, {
+      runtime: { value: runtime, enumerable: false },
+      discovery: { value: discovery, enumerable: false },
+    });
   }
 
   /**

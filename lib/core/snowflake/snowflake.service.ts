@@ -20,7 +20,10 @@ export class SnowflakeService {
   constructor(layout: Layout, generator: Generator) {
     if (!generator) throw madeByHand('SnowflakeService');
     // Not #fields, which would break behind a Proxy; not enumerable, so that logging a service doesn't print its insides.
-    Object.defineProperties(this, { layout: { value: layout }, generator: { value: generator } });
+    Object.defineProperties(this, {
+      layout: { value: layout, enumerable: false },
+      generator: { value: generator, enumerable: false },
+    });
   }
 
   /** The datacenter field of the ids being issued. Unless it is fixed, it changes if the slot is lost. */

@@ -1,4 +1,8 @@
+import { inspect } from 'node:util';
 import { beforeAll, describe, expect, test } from '@jest/globals';
+import { DistributedHealthIndicator } from 'nestjs-distributed';
+import { redis } from 'nestjs-distributed/redis';
+import { startApp } from '../../../support/app.js';
 import { DRIVERS, owned } from '../../../support/ioredis.js';
 import { RedisCluster } from '../../../support/redis-cluster.js';
 import { RedisServer } from '../../../support/redis-server.js';
@@ -69,4 +73,12 @@ describe('a password function', () => {
   ])('that %s fails start-up, and is named', async (_, password, message) => {
     await expect(appAt({ url: server.url, password }, { connectTimeout: 1500 })).rejects.toThrow(message);
   });
+});
+
+test('a provider that has the services injected can be logged, and shows no password', async () => {
+  await rotate(server, 's3cret');
+  const { app, locks, ids } = await startApp({ strategy: redis({ url: server.url, username, password: 's3cret' }) });
+  const provider = { locks, ids, health: app.get(DistributedHealthIndicator) };
+  expect(inspect(provider, { depth: null }).includes('s3cret')).toBe(false);
+  expect(JSON.stringify(provider)).toBe('{"locks":{},"ids":{},"health":{}}');
 });
