@@ -29,8 +29,8 @@ export function checkClasses(name: string, value: unknown = []): ResultClasses {
       throw new InvalidOptionsError(
         `${name} has two classes named ${each.name}. A result names its classes: rename one.`,
       );
-    const hidden = hiddenStateOf(each);
-    if (hidden && !(hidden === 'a WeakMap' && 'toJSON' in each.prototype)) {
+    const hidden = obstacleToListing(each);
+    if (hidden) {
       throw new InvalidOptionsError(
         `${name} lists ${each.name}, whose instances can't be restored, because it uses ${hidden}. ` +
           'Keep its state in ordinary properties, or return its value as plain data.',
@@ -39,6 +39,12 @@ export function checkClasses(name: string, value: unknown = []): ResultClasses {
     classes.set(each.name, each);
   }
   return classes;
+}
+
+/** The state for which the option `classes` refuses a class, if it does. */
+export function obstacleToListing(candidate: ResultClass): HiddenState {
+  const hidden = hiddenStateOf(candidate);
+  return hidden === 'a WeakMap' && 'toJSON' in candidate.prototype ? undefined : hidden;
 }
 
 /** Whether the properties of `instance` are all its state. A class may use a WeakMap as a mere cache, as ObjectId does. */

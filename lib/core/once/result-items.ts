@@ -1,6 +1,6 @@
 import { types } from 'node:util';
 import type { Observable } from '../lock/lazy-results/observable.js';
-import { isRestorable, type ResultClass, type ResultClasses } from './result-classes.js';
+import { isRestorable, obstacleToListing, type ResultClass, type ResultClasses } from './result-classes.js';
 
 /** One value in the flat list that docs/formats/once.md describes. It refers to its members by their index in the list. */
 type Item = [type: number | string, content?: unknown];
@@ -147,6 +147,9 @@ class ItemWriter {
       return [REGEXP, { source: this.#spendText(value.source), flags: value.flags }];
     if (name === 'ArrayBuffer' && types.isArrayBuffer(value)) return [name, this.#base64(new DataView(value))];
     if ((name === 'Buffer' || VIEWS.has(name)) && ArrayBuffer.isView(value)) return [name, this.#base64(value)];
+    const itsClass: ResultClass | undefined = Object.getPrototypeOf(value)?.constructor;
+    const obstacle = typeof itsClass === 'function' && itsClass.name === name && obstacleToListing(itsClass);
+    if (obstacle) this.#refuse(`an instance of ${name}, which can't be stored or listed, because it uses ${obstacle}`);
     return this.#refuse(
       this.classes.has(name)
         ? `an instance of another ${name} than the one in the option classes`
