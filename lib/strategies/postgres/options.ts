@@ -2,6 +2,7 @@ import type { ConnectionOptions } from 'node:tls';
 import { InvalidOptionsError } from '../../core/errors.js';
 import { flag, integer, invalid, oneOf, optionsOf, text, type Duration } from '../../core/option-checks.js';
 import { graceOf } from '../../core/server/recovery.js';
+import { readTlsOptions } from '../shared/address.js';
 import { PostgresUrl, type Endpoint, type Password } from './url.js';
 
 /** The options of `postgres()`: an address, as a `url` or as `pg`'s connection options, and four of its own. */
@@ -126,7 +127,8 @@ function readHost(name: string, value: unknown): string {
 }
 
 function readSsl(name: string, value: unknown): unknown {
-  if (typeof value === 'boolean' || (typeof value === 'object' && value !== null)) return value;
+  if (typeof value === 'boolean') return value;
+  if (typeof value === 'object' && value !== null) return readTlsOptions(name, value);
   const word = oneOf(name, value, ['true', 'false', 'no-verify']);
   return word === 'no-verify' ? word : word === 'true';
 }

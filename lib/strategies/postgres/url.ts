@@ -124,7 +124,5 @@ export class PostgresUrl {
 
 function tlsOptionsOf(ssl: unknown): ConnectionOptions {
   if (typeof ssl !== 'object') return ssl === 'no-verify' ? { rejectUnauthorized: false } : {};
-  // pg makes `key` a hidden property of the object that the app's own pool was given, so a spread would lose it.
-  const { key } = ssl as ConnectionOptions;
-  return { ...ssl, ...(key !== undefined && { key }) };
+  return ssl as ConnectionOptions;
 }

@@ -6,6 +6,7 @@ import { fromHex, toHex } from '../../../lib/strategies/postgres/encoding.js';
 import { readOptions } from '../../../lib/strategies/postgres/options.js';
 
 const url = 'postgres://app:s3cret@db/shop';
+const pem = '-----BEGIN CERTIFICATE-----';
 
 test.each<[object | string, RegExp]>([
   [{ host: 'db', grace: 'soon' }, /grace in postgres/],
@@ -30,15 +31,17 @@ test.each<[object | string, RegExp]>([
   [{ url, password: 's3cret2' }, /both url and password/],
   [{ url, port: 5433 }, /both url and port/],
   [{ url: `${url}?sslmode=require`, ssl: false }, /both url and ssl/],
-  [{ url: `${url}?sslmode=disable`, ssl: { ca: 'text' } }, /both url and ssl/],
-  [{ url: `${url}?sslmode=no-verify`, ssl: { ca: 'text' } }, /both url and ssl/],
+  [{ url: `${url}?sslmode=disable`, ssl: { ca: pem } }, /both url and ssl/],
+  [{ url: `${url}?sslmode=no-verify`, ssl: { ca: pem } }, /both url and ssl/],
   [{ url: `${url}?sslmode=verify-full`, ssl: 'no-verify' }, /both url and ssl/],
-  [{ url: `${url}?sslrootcert=ca.pem`, ssl: { ca: 'text' } }, /both url and ssl/],
+  [{ url: `${url}?sslrootcert=ca.pem`, ssl: { ca: pem } }, /both url and ssl/],
   [{ host: url }, /no scheme or port/],
   [{ host: 'db:5432' }, /no scheme or port/],
   [{ host: 'db', port: 'five' }, /port in postgres\(\) must be a whole number/],
   [{ host: 'db', password: 1234 }, /put it in quotes/],
   [{ host: 'db', ssl: 'maybe' }, /'true' or 'false' or 'no-verify'/],
+  [{ url, ssl: { ca: '/etc/ca.pem' } }, /ca of ssl in postgres\(\) must be the content of a PEM file/],
+  [{ url, ssl: { key: 's3cret' } }, /key of ssl in postgres\(\) must be the content of a PEM file/],
   [{ url, migrate: 'no' }, /migrate in postgres\(\) must be 'true' or 'false'/],
   [{ url, schema: 'a"; DROP TABLE b; --' }, /letters, digits/],
   [{ url, schema: 'pg_locks' }, /not begin with 'pg_'/],
@@ -67,15 +70,15 @@ test.each([
 
 test.each<[string, object, unknown]>([
   ['?sslmode=require', { rejectUnauthorized: false }, { rejectUnauthorized: false }],
-  ['?sslmode=verify-full', { ca: 'text' }, { ca: 'text' }],
-  ['?ssl=no-verify', { cert: 'text' }, { cert: 'text', rejectUnauthorized: false }],
+  ['?sslmode=verify-full', { ca: pem }, { ca: pem }],
+  ['?ssl=no-verify', { cert: pem }, { cert: pem, rejectUnauthorized: false }],
 ])('%s and the ssl %j agree, and both reach pg', (query, ssl, expected) => {
   expect(new pg.Client(readOptions({ url: url + query, ssl }).commands.config).ssl).toEqual(expected);
 });
 
 test("a client's key still reaches pg after the app's own pool has hidden it", () => {
-  const { ssl } = new pg.Client({ ssl: { key: 'text' } });
-  expect(readOptions({ url: `${url}?ssl=true`, ssl }).commands.config.ssl).toEqual({ key: 'text' });
+  const { ssl } = new pg.Client({ ssl: { key: pem } });
+  expect(readOptions({ url: `${url}?ssl=true`, ssl }).commands.config.ssl).toEqual({ key: pem });
 });
 
 test('options that repeat what the URL says are accepted', () => {

@@ -126,6 +126,9 @@ describe('a refusal comes at once, with its remedy', () => {
     await expect(start({ url, ssl: true }, patient)).rejects.toMatchObject(unavailable(/ssl\.ca/));
     const ssl = { ca: readFileSync(certificate) };
     expect(await works(start({ url, ssl }))).toBe(true);
+    // As environment variables give them.
+    expect(await works(start({ url, ssl: { ca: `${ssl.ca}`.replaceAll('\n', '\\n'), key: '' } }))).toBe(true);
+    expect(await works(start({ url, ssl: { rejectUnauthorized: 'false' as never, ca: 'unused' } }))).toBe(true);
 
     const required = `${url}?sslmode=require&application_name=encrypted`;
     await expect(start({ url: required }, patient)).rejects.toMatchObject(unavailable(/ssl\.ca/));

@@ -1,5 +1,6 @@
 import { InvalidOptionsError } from '../../../core/errors.js';
 import { flag, integer, invalid, text } from '../../../core/option-checks.js';
+import { isBlank, readTlsOptions } from '../../shared/address.js';
 
 const MAX_INTEGER = 2 ** 31 - 1;
 const TLS_PROFILES = ['RedisCloudFixed', 'RedisCloudFlexible'];
@@ -59,10 +60,6 @@ export function driverOptionsOf(where: string, given: Record<string, unknown>): 
 
 export function databaseOf(name: string, value: unknown): number {
   return integer(name, value, 0, MAX_INTEGER);
-}
-
-function isBlank(value: unknown): boolean {
-  return value === undefined || value === null || value === '';
 }
 
 /** The host appears in messages, so it must not be a URL with a password. */
@@ -125,19 +122,7 @@ function tlsOf(name: string, value: unknown): object | false {
       throw new InvalidOptionsError(`${name} must be true, false, or an object of TLS options such as { ca }.`);
     return /true|1/i.test(String(value)) && {};
   }
-  const tls = Object.fromEntries(Object.entries(value!).filter(([, each]) => !isBlank(each)));
-  // To Node, 'false' is true.
-  if (typeof tls.rejectUnauthorized === 'string')
-    tls.rejectUnauthorized = flag(`rejectUnauthorized of ${name}`, tls.rejectUnauthorized);
-  for (const part of ['ca', 'cert', 'key'])
-    if (typeof tls[part] === 'string') tls[part] = pemOf(`${part} of ${name}`, tls[part]);
-  return tls;
-}
-
-/** An environment variable often has `\n` in place of each line break. */
-function pemOf(name: string, value: string): string {
-  if (value.includes('-----BEGIN')) return value.replaceAll('\\n', '\n');
-  throw new InvalidOptionsError(`${name} must be the content of a PEM file. For a path, pass readFileSync(path).`);
+  return readTlsOptions(name, value!);
 }
 
 function ofType(name: string, value: unknown, types: string[]): unknown {
