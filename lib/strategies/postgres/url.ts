@@ -1,7 +1,7 @@
 import { unescape } from 'node:querystring';
 import type { ConnectionOptions } from 'node:tls';
 import { InvalidOptionsError } from '../../core/errors.js';
-import { text } from '../../core/option-checks.js';
+import { urlText } from '../shared/address.js';
 
 /** A password, or a function that gives one for each new connection. */
 export type Password = string | (() => string | Promise<string>);
@@ -25,7 +25,7 @@ export class PostgresUrl {
 
   constructor(option: string, value: unknown) {
     const name = `${option} in postgres()`;
-    const href = (this.#href = text(name, value));
+    const href = (this.#href = urlText(name, value));
     // A Unix socket's URL has no host before the path, but one in its query.
     const url = URL.parse(href.replace(/@\/(?=.*[?&]host=)/, '@socket/'));
     // A raw / ? or # in a password ends the host early, which puts the rest of it, and the @, into another part.

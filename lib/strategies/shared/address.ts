@@ -1,8 +1,19 @@
 import { InvalidOptionsError } from '../../core/errors.js';
-import { flag } from '../../core/option-checks.js';
+import { flag, text } from '../../core/option-checks.js';
 
 export function isBlank(value: unknown): boolean {
   return value === undefined || value === null || value === '';
+}
+
+/** Reads a URL, for the caller to parse. */
+export function urlText(name: string, value: unknown): string {
+  const written = text(name, value);
+  if (/^["'`]/.test(written)) {
+    throw new InvalidOptionsError(
+      `${name} begins with a quotation mark. Take the quotes off where it is set: docker --env-file, for one, keeps them.`,
+    );
+  }
+  return written;
 }
 
 /** Turns Node's TLS options, as the environment gives them, into what Node takes. Blank ones are left out. */

@@ -15,6 +15,7 @@ test.each<[object | string, RegExp]>([
   [{ url: undefined }, /url in postgres\(\) is undefined\. Is its environment variable set\?/],
   [{ host: undefined, port: 5432 }, /host in postgres\(\) is undefined/],
   [{ url: ' ' }, /isn't empty/],
+  [{ url: `"${url}"` }, /url in postgres\(\) begins with a quotation mark/],
   [{ uri: url }, /Unknown option 'uri'/],
   [{ url: 'app:s3cret@db/shop' }, /must look like postgres:\/\//],
   [{ url: 'redis://:s3cret@db' }, /must look like postgres:\/\//],

@@ -1,6 +1,7 @@
 import type { Cluster, Redis, RedisOptions } from 'ioredis';
 import { InvalidOptionsError } from '../../../core/errors.js';
 import { invalid, text } from '../../../core/option-checks.js';
+import { urlText } from '../../shared/address.js';
 import { databaseOf, DRIVER_OPTIONS, driverOptionsOf } from './driver-options.js';
 
 /** An ioredis client of version 5 or 6, whose types don't fit each other. It is only copied, never used or closed. */
@@ -111,13 +112,7 @@ function withUrl(name: string, value: unknown, options: Record<string, unknown>)
 }
 
 function urlOf(name: string, value: unknown): URL {
-  const written = text(name, value);
-  if (/^["'`]/.test(written)) {
-    throw new InvalidOptionsError(
-      `${name} begins with a quotation mark. Take the quotes off where it is set: docker --env-file, for one, keeps them.`,
-    );
-  }
-  const url = URL.parse(written);
+  const url = URL.parse(urlText(name, value));
   // A raw / ? or # in a password ends the host early, which puts the rest of it, and the @, into another part.
   if (
     !url?.hostname ||
