@@ -74,11 +74,13 @@ export class PostgresUrl {
   endpoint(config: Record<string, unknown>, givenPassword: Password | undefined): Endpoint {
     const password = this.#password ? undefined : givenPassword;
     const { ssl } = config;
+    // If a URL has a space, pg encodes all of it again, which garbles an escape such as %2F.
+    const href = this.#href.replaceAll(' ', '%20');
     if (this.#tlsMode === undefined || !ssl || ssl === true || !this.#agreesWith(ssl))
-      return { config: { ...config, connectionString: this.#href }, password };
+      return { config: { ...config, connectionString: href }, password };
 
     const isTls = (parameter: string): boolean => TLS_PARAMETERS.includes(parameter.split('=')[0]!);
-    const connectionString = this.#href.replace(/(?<=\?).*/, (query) =>
+    const connectionString = href.replace(/(?<=\?).*/, (query) =>
       query
         .split('&')
         .filter((parameter) => !isTls(parameter))

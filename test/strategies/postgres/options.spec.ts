@@ -69,6 +69,14 @@ test.each([
   expect(readOptions({ url: ` ${href}\n` }).commands.config).toEqual({ connectionString: href });
 });
 
+test('a space in the URL leaves the escapes in its password intact', () => {
+  const { config } = readOptions({ url: 'postgres://app:a b%2Fc@db/shop?application_name=my shop' }).commands;
+  expect(new pg.Client(config)).toMatchObject({
+    password: 'a b/c',
+    connectionParameters: { application_name: 'my shop' },
+  });
+});
+
 test.each<[string, object, unknown]>([
   ['?sslmode=require', { rejectUnauthorized: false }, { rejectUnauthorized: false }],
   ['?sslmode=verify-full', { ca: pem }, { ca: pem }],
