@@ -81,13 +81,21 @@ test('a busy key gives 75, and a signal ends the wait, neither running the comma
 });
 
 test.each([
-  ['no-such-program', 127],
-  ['./package.json', 126],
-  ['./package.json/x', 126],
-])("%s can't be started, which gives %i and frees the key", async (program, status) => {
-  const stderr = expect.stringMatching(/^nestjs-distributed: Could not start .*\n$/);
+  ['no-such-program', 127, 'Check its name and PATH'],
+  ['echo ran', 127, 'each argument apart'],
+  ['./package.json', 126, 'chmod'],
+  ['./package.json/x', 126, 'Check its name'],
+])("%s can't be started, which gives %i and frees the key", async (program, status, remedy) => {
+  const stderr = expect.stringMatching(`^nestjs-distributed: Could not start .*${remedy}.*\n$`);
   expect(await start('missing', '--', program).result()).toEqual({ status, stdout: '', stderr });
   expect((await locks.inspect('missing')).holders).toEqual([]);
+});
+
+test('a script with Windows line endings is not said to be missing', async () => {
+  const script = join(scratchFolder(), 'migrate.sh');
+  writeFileSync(script, '#!/bin/sh\r\necho ran\r\n', { mode: 0o755 });
+  const stderr = expect.stringContaining('Windows line ending');
+  expect(await start('script', '--', script).result()).toEqual({ status: 127, stdout: '', stderr });
 });
 
 test('passes each signal on once, and keeps the key while the command cleans up', async () => {

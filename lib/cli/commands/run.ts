@@ -1,7 +1,7 @@
 import { type ChildProcess, fork } from 'node:child_process';
 import { randomUUID } from 'node:crypto';
 import { on } from 'node:events';
-import { realpathSync } from 'node:fs';
+import { existsSync, realpathSync } from 'node:fs';
 import { dirname, join } from 'node:path';
 import { ignore } from '../../core/caught.js';
 import { distributedSettings } from '../../core/distributed.options.js';
@@ -63,6 +63,14 @@ export async function run(flags: Flags, key: string, words: readonly string[]): 
   });
 }
 
+function remedyFor(program: string, error: string): string {
+  if (error === 'EACCES') return 'It must be a file that this user may execute: see chmod +x.';
+  if (existsSync(program) && program.includes('/'))
+    return 'Check that the interpreter in its #! line exists, and that the line has no Windows line ending.';
+  if (/[\s=]/.test(program)) return 'Give the program and each argument apart: no shell reads them.';
+  return 'Check its name and PATH. Start a program of node_modules/.bin by its path, and a shell built-in with sh -c.';
+}
+
 /** The command under its lock, and the guard process that starts it. No process of the command outlives the lock. */
 class GuardedCommand {
   readonly #guard: ChildProcess;
@@ -104,9 +112,7 @@ class GuardedCommand {
     try {
       const { pid, error } = await (this.#started = this.#hear());
       if (error !== undefined) {
-        note(
-          `Could not start ${quote(this.words[0])} (${error}). Give the program and each argument apart: no shell reads them.`,
-        );
+        note(`Could not start ${quote(this.words[0])} (${error}). ${remedyFor(this.words[0]!, error)}`);
         return error === 'ENOENT' ? NOT_FOUND : NOT_EXECUTABLE;
       }
       tree.leader = pid;
