@@ -42,7 +42,11 @@ export async function loadConfig(path: string): Promise<DistributedOptions> {
     const hint = /\.[cm]?ts$/.test(path) ? ' Name the compiled .js file.' : '';
     throw new InvalidOptionsError(`Could not load ${show(path)}: ${messageOf(error)}${hint}`);
   }
-  if (typeof options === 'object' && options !== null) return options;
+  if (typeof options === 'object' && options !== null) {
+    // The options of createDistributed may have a logger. The command has its own.
+    const { logger: _, ...rest } = options as DistributedOptions & { logger?: unknown };
+    return rest;
+  }
   throw invalid(`The default export of ${show(path)}`, options, "the app's options, such as { strategy: redis(…) }");
 }
 

@@ -113,6 +113,11 @@ test('--strategy chooses among the strategies of --config, and connects to no ot
   expect(await json(['locks', '--strategy', 'cache', ...config(options)])).toMatchObject([{ key: 'a' }]);
 });
 
+test("--config takes the options of createDistributed, and doesn't use their logger", async () => {
+  const options = `{ strategy: redis({ url: '${server.url}' }), namespace: 'script', logger: console }`;
+  expect(await json(['locks', ...config(options)])).toEqual([]);
+});
+
 test('revoke waits for the ttl of a frozen holder, and says so', async () => {
   const holder = new Command(['run', 'frozen', '--', 'sh', '-c', 'echo held; read line'], env);
   await until(() => holder.stdout);
