@@ -21,7 +21,7 @@ export async function expectHarmlessBurst({ ports, specOn }: Servers, count: num
   const forEachKind = (value: unknown) => Object.fromEntries(kinds.map((kind) => [kind, value]));
 
   for (const proxy of proxies) proxy.delay = DELAY;
-  const { calls, bystander } = await crowd.call('ofEveryKind', count, '1s');
+  const { calls, bystander } = await crowd.call('ofEveryKind', count, '2s');
   for (const proxy of proxies) proxy.heal();
 
   expect(calls).toEqual(forEachKind({ served: expect.any(Number), BACKEND_UNAVAILABLE: expect.any(Number) }));

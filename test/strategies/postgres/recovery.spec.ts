@@ -65,8 +65,9 @@ describe('a failover to a standby that is behind', () => {
     await Promise.all([departed.close(), queued.release(), inherited]);
 
     // The standby's clock is an hour behind from here on, and it hears of nothing that follows.
-    await server.stepClock(3_600_000);
+    // The grants are extended first, since a waiter that polls in between would find them expired.
     await server.query(`UPDATE ${schema}.lock_holders SET held_until = held_until + interval '1 hour'`);
+    await server.stepClock(3_600_000);
     leaving.abort();
     await Promise.all([left, released.release(), handedOn.release()]);
     const owner = await on(late.port, { snowflake: { workerId: 1 } });

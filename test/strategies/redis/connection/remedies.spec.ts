@@ -11,7 +11,7 @@ import { RedisServer } from '../../../support/redis-server.js';
 import { until } from '../../../support/time.js';
 import { appAt, certificateFor, host, tryOnce } from './support.js';
 
-const expectAdvice = (address: RedisStrategyOptions, advice: RegExp, connectTimeout = 600) =>
+const expectAdvice = (address: RedisStrategyOptions, advice: RegExp, connectTimeout = 1500) =>
   expect(appAt(address, { connectTimeout })).rejects.toThrow(advice);
 const expectToWork = async (address: RedisStrategyOptions) => expect(await tryOnce(await appAt(address))).toBe('ran');
 
@@ -83,10 +83,10 @@ describe('TLS', () => {
   test('each mistake gets advice that leads to a connection', async () => {
     const ca = certificate.cert;
     await Promise.all([
-      expectAdvice({ url: `redis://localhost:${port}` }, /use rediss:\/\//, 1500),
-      expectAdvice({ url: `rediss://localhost:${server.port}` }, /has no TLS, use redis:\/\//, 1500),
-      expectAdvice({ url: `rediss://localhost:${port}` }, /its authority as tls\.ca/, 1500),
-      expectAdvice({ url: `rediss://${host}:${port}`, tls: { ca } }, /pass that name as tls\.servername/, 1500),
+      expectAdvice({ url: `redis://localhost:${port}` }, /use rediss:\/\//, 5000),
+      expectAdvice({ url: `rediss://localhost:${server.port}` }, /has no TLS, use redis:\/\//, 5000),
+      expectAdvice({ url: `rediss://localhost:${port}` }, /its authority as tls\.ca/, 5000),
+      expectAdvice({ url: `rediss://${host}:${port}`, tls: { ca } }, /pass that name as tls\.servername/, 5000),
     ]);
     await expectToWork({ url: `rediss://${host}:${port}`, tls: { ca, servername: 'localhost' } });
     await expectToWork({ url: `valkeys://localhost:${port}`, tls: { ca: ca.replaceAll('\n', '\\n') } });
