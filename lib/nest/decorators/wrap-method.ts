@@ -63,7 +63,8 @@ async function untilBound(instance: unknown, title: string): Promise<Locker> {
   if (locker) return locker;
   throw new NotBoundError(
     `${title} did not run: it needs a lock, and no DistributedModule manages its object. Have Nest inject the object ` +
-      "instead of making it with new. In a test, import DistributedTestingModule or call bindLocks(instance), from 'nestjs-distributed/testing'.",
+      'instead of making it with new. If a factory makes this call, add LockService to its inject. ' +
+      "In a test, import DistributedTestingModule or call bindLocks(instance), from 'nestjs-distributed/testing'.",
   );
 }
 
