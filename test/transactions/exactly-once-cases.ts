@@ -279,7 +279,7 @@ export function exactlyOnceCases(urls: Record<string, string>) {
     const woken = gate();
     const { call } = await leave('hangs', () => woken.opened);
     woken.open();
-    await expect(call).rejects.toThrow();
+    await expect(call).rejects.toThrow(/closed/);
     expect(logs.filter((line) => line.includes('still running'))).toEqual([expect.stringContaining("'hangs'")]);
   });
 
