@@ -1,6 +1,7 @@
 import { isIP } from 'node:net';
 import type { ConnectionOptions } from 'node:tls';
 import type { Redis, RedisOptions } from 'ioredis';
+import { ignore } from '../../../core/caught.js';
 import { BAD_PASSWORD_FUNCTION, Failure } from './failures.js';
 
 /**
@@ -75,6 +76,16 @@ export function hideFromTracing(client: Redis): void {
     }
     return send.call(client, command, stream);
   };
+}
+
+/** A socket that is closed in a TLS handshake can report two errors. ioredis listens for one, so the other would end the process. */
+export function ignoreErrorsAfterClose(client: Redis): Redis {
+  const { disconnect } = client;
+  client.disconnect = (reconnect) => {
+    if (!client.stream?.listeners('error').includes(ignore)) client.stream?.on('error', ignore);
+    disconnect.call(client, reconnect);
+  };
+  return client;
 }
 
 /** The name that must be looked up to reach the server, if there is one. */

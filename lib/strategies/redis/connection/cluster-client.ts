@@ -1,6 +1,7 @@
 import { checkServerIdentity, type ConnectionOptions } from 'node:tls';
 import type { Cluster, ClusterNode, ClusterOptions, Redis } from 'ioredis';
 import { backOff } from '../../../core/server/back-off.js';
+import { ignoreErrorsAfterClose } from './client-settings.js';
 
 /** Our own copy of the user's Cluster client. It connects at once, and only serves to keep the map of hash slots. */
 export function copyCluster(template: Cluster, onError: (cause: unknown) => void): Cluster {
@@ -30,11 +31,14 @@ export function copyCluster(template: Cluster, onError: (cause: unknown) => void
       onError(cause?.message === 'Connection is closed.' ? (socketError ?? cause) : (cause ?? error));
     })
     .on('+node', (node: Redis) => {
-      followLogin(node, template, given);
+      followLogin(ignoreErrorsAfterClose(node), template, given);
       // ioredis reads the map on a copy of the node's client, and keeps the reason why that closed to itself.
       const duplicate = node.duplicate.bind(node) as (override: object) => Redis;
       node.duplicate = ((override: object) =>
-        duplicate(override).on('error', (error) => (socketError = error))) as Redis['duplicate'];
+        ignoreErrorsAfterClose(duplicate(override)).on(
+          'error',
+          (error) => (socketError = error),
+        )) as Redis['duplicate'];
     });
 }
 

@@ -4,7 +4,15 @@ import { ignore } from '../../../core/caught.js';
 import { backOff } from '../../../core/server/back-off.js';
 import type { BackendUnavailableError } from '../../../core/errors.js';
 import { afterSilence, clearInterval, clearTimeout, setInterval, setTimeout } from '../../shared/real-time.js';
-import { addressOf, hideFromTracing, hostNameOf, isOnLoopback, passwordOf, settingsFor } from './client-settings.js';
+import {
+  addressOf,
+  hideFromTracing,
+  ignoreErrorsAfterClose,
+  hostNameOf,
+  isOnLoopback,
+  passwordOf,
+  settingsFor,
+} from './client-settings.js';
 import { BAD_PASSWORD_FUNCTION, Failure, HUNG_UP, isRefusal, NO_ANSWER, NO_TLS, unavailable } from './failures.js';
 
 /** We check for silence this often, and count only the checks, so that a pause of ours isn't held against the server. */
@@ -105,7 +113,7 @@ export class ReconnectingClient {
       if (this.#attempt !== attempt) return;
       const settings = { ...settingsFor(this.template, this.client), password };
       const client = (this.client = attempt.client = this.template.duplicate(settings as object));
-      hideFromTracing(client);
+      hideFromTracing(ignoreErrorsAfterClose(client));
       this.#silentFor = 0;
       client.on('error', fail).on('end', () => fail(new Failure('the connection was closed', HUNG_UP)));
       await new Promise((ready) => client.once('ready', ready));

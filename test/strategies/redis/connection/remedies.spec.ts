@@ -1,5 +1,5 @@
 import { join } from 'node:path';
-import { beforeAll, describe, expect, test } from '@jest/globals';
+import { beforeAll, describe, expect, jest, test } from '@jest/globals';
 import type { RedisStrategyOptions } from 'nestjs-distributed/redis';
 import { onCleanup } from '../../../support/cleanup.js';
 import { DRIVERS, owned } from '../../../support/ioredis.js';
@@ -8,7 +8,7 @@ import { scratchFolder } from '../../../support/program.js';
 import { startReplica } from '../../../support/redis-replicas.js';
 import { Sentinel } from '../../../support/redis-sentinel.js';
 import { RedisServer } from '../../../support/redis-server.js';
-import { until } from '../../../support/time.js';
+import { block, sleep, until } from '../../../support/time.js';
 import { appAt, certificateFor, host, tryOnce } from './support.js';
 
 const expectAdvice = (address: RedisStrategyOptions, advice: RegExp, connectTimeout = 1500) =>
@@ -90,6 +90,22 @@ describe('TLS', () => {
     ]);
     await expectToWork({ url: `rediss://${host}:${port}`, tls: { ca, servername: 'localhost' } });
     await expectToWork({ url: `valkeys://localhost:${port}`, tls: { ca: ca.replaceAll('\n', '\\n') } });
+  });
+
+  test('a close in the handshake with a server that is not trusted throws nothing uncaught', async () => {
+    secure.program.freeze();
+    onCleanup(() => (secure.program.thaw(), jest.useRealTimers()));
+    // With fake timers, ioredis doesn't destroy the socket 100 ms after the close.
+    jest.useFakeTimers({ doNotFake: ['nextTick', 'queueMicrotask', 'setImmediate', 'performance'] });
+    let outcome: unknown;
+    appAt({ url: `rediss://localhost:${port}` }, { connectTimeout: 200 }).catch(({ code }) => (outcome = code));
+    await until(async () => outcome ?? (await sleep(200), void jest.advanceTimersByTime(200)));
+    expect(outcome).toBe('BACKEND_UNAVAILABLE');
+    secure.program.thaw();
+    // Its certificate and its complaint about the close are then read together, and each is an error of the socket.
+    block(300);
+    jest.useRealTimers();
+    await expectToWork({ url: `rediss://localhost:${port}`, tls: { ca: certificate.cert } });
   });
 
   test('a server that wants a client certificate says so', async () => {
