@@ -17,6 +17,8 @@ export interface Library {
   query(sql: string): Promise<any[]>;
   /** Reads a counter and writes it back one higher, for a library that has its own way. */
   increment?(name: string): Promise<void>;
+  /** Reads a counter, for a library that remembers what it has read. */
+  load?(name: string): Promise<unknown>;
   /** Begins a transaction on the data source itself, which the decorators know nothing of. */
   beginDirectly?(work: Work): Promise<unknown>;
   close?(): Promise<unknown>;
@@ -118,7 +120,7 @@ export async function openBank(library: Library, options: DistributedOptions) {
   const app = await NestFactory.createApplicationContext(BankModule, { logger: false, abortOnError: false });
   const bank = app.get(Bank);
   const isFree = (key: string) => bank.locks.inspect(key).then(({ holders }) => holders.length === 0);
-  return { app, bank, locks: bank.locks, query, pay, isFree, close: () => app.close().then(library.close) };
+  return { app, bank, library, locks: bank.locks, query, pay, isFree, close: () => app.close().then(library.close) };
 }
 
 export type OpenBank = Awaited<ReturnType<typeof openBank>>;
@@ -230,6 +232,18 @@ const SCRIPTS: Record<string, (open: OpenBank, name: string) => Promise<unknown>
       );
     }
     return outcomes;
+  },
+
+  /** Another transaction adds 1 between this one's read and its two locked calls. */
+  async addAfterLoading({ bank, library }, name) {
+    const loaded = gate();
+    const other = loaded.opened.then(() => bank.addUnderLock(name));
+    await bank.transaction(async () => {
+      await library.load!(name).finally(loaded.open);
+      await other;
+      await bank.add(name);
+      await bank.add(name);
+    });
   },
 
   bookSuspended: ({ bank, locks, pay }, id) =>

@@ -70,6 +70,13 @@ export function libraryCases(library: string, setUp: () => { processes: Child[];
     });
   }
 
+  if (/MikroORM/.test(library)) {
+    test('under a lock, findOne sees what was committed since an earlier read, and keeps unflushed changes', async () => {
+      await run('addAfterLoading');
+      expect(await counter.total()).toBe(3);
+    });
+  }
+
   if (/transactional|MikroORM/.test(library)) {
     test('under NotSupported there is no transaction to store a result in', async () => {
       await expect(run('bookSuspended')).rejects.toThrow('outside any transaction');

@@ -29,6 +29,7 @@ async function mikroOrm(clientUrl: string, onForks: boolean): Promise<Library> {
         },
     Transactional: (name) => Transactional({ context, propagation: propagations[name] }) as MethodDecorator,
     query: (sql) => orm.em.execute(sql),
+    load: (name) => orm.em.findOneOrFail(Counter, name),
     // MikroORM writes the change when the transaction's callback has ended.
     increment: async (name) => void (await orm.em.findOneOrFail(Counter, name)).total++,
   };

@@ -1,8 +1,10 @@
+import { currentFrame, nearest } from '../../../core/lock/call-chain.js';
+import { CallLock } from '../../../core/lock/lock.js';
 import type { Source } from '../../../core/transaction/transaction.js';
 import { hasMethods, probe, wrapInstance, type Method } from '../../instances.js';
 import { callAsJoined, callAsPart, callAsTransaction, dialectNamed, textAt } from './library.js';
 
-interface Manager extends Record<'transactional' | 'fork' | 'isInTransaction' | 'flush', Method> {
+interface Manager extends Record<'transactional' | 'fork' | 'isInTransaction' | 'flush' | 'findOne', Method> {
   readonly config: object;
   execute?(sql: string): Promise<unknown>;
   getPlatform(): object;
@@ -27,6 +29,13 @@ function adoptManager(em: Manager, source: Source<Manager>): void {
     const fork = proceed(...args) as Manager;
     adoptManager(fork, source);
     return fork;
+  });
+  // By primary key it would answer from the identity map, with what was read before the lock. Any `filters` make it ask the
+  // database as `find` does, which unlike `refresh` keeps unflushed changes. A replica may lack what the map has.
+  wrapInstance(em, 'findOne', (proceed, args) => {
+    if (!nearest(currentFrame(), (frame) => frame instanceof CallLock)) return proceed(...args);
+    const [entity, where, options] = args as [unknown, unknown, { filters?: unknown } | undefined];
+    return proceed(entity, where, { connectionType: 'write', ...options, filters: options?.filters ?? {} });
   });
   wrapInstance(em, 'transactional', (proceed, args) => {
     const [work, options] = args as [(fork: Manager) => unknown, { propagation?: string } | undefined];
