@@ -21,6 +21,7 @@ const PRISMA = [
   'Prisma',
   'Prisma, extended',
   'Prisma, extended beside its base',
+  'Prisma, extended from an extended provider',
   'Prisma with @nestjs-cls/transactional',
 ];
 

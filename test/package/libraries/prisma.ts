@@ -41,6 +41,10 @@ export const PRISMA: Record<string, (urls: Record<string, string>) => Promise<Li
     const base = new PrismaService(postgres!);
     return direct(extend(base), base);
   },
+  async 'Prisma, extended from an extended provider'({ postgres }) {
+    const useValue = extend(new PrismaService(postgres!));
+    return { ...direct(extend(useValue)), metadata: { providers: [{ provide: 'client', useValue }] } };
+  },
   async 'Prisma with @nestjs-cls/transactional'({ postgres }) {
     @Global()
     @Module({ providers: [{ provide: 'Prisma', useValue: new PrismaService(postgres!) }], exports: ['Prisma'] })

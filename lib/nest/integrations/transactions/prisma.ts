@@ -7,14 +7,14 @@ interface Client {
 }
 
 /** A `PrismaClient`, a service that extends one, or what `$extends` makes of one. */
-export function adoptPrisma(client: object): void {
-  const provider = textAt(client, '_activeProvider');
+export function adoptPrisma(instance: object): void {
+  const provider = textAt(instance, '_activeProvider');
+  // Every extended client inherits from the first one, also if `$extends` was called on another.
+  const client = provider && (Reflect.get(instance, '_originalClient') ?? instance);
   if (!provider || !hasMethods(client, '$transaction')) return;
   const source: Source<Client> = {
     id: client,
     dialect: dialectNamed(provider),
-    // An extended client may inherit the method of one that we have wrapped too.
-    delegates: true,
     query: (tx, sql) => tx.$queryRawUnsafe(sql),
   };
   // A transaction's own client has no `$connect`, and its `$transaction` makes a savepoint.
