@@ -246,6 +246,20 @@ const SCRIPTS: Record<string, (open: OpenBank, name: string) => Promise<unknown>
     });
   },
 
+  /** A copy commits after this transaction has taken its snapshot. */
+  bookAfterSnapshot({ bank, query }, id) {
+    const taken = gate();
+    const copy = taken.opened.then(() => bank.book(id));
+    return outcomeOf(
+      bank.transaction(async () => {
+        await query('SET TRANSACTION ISOLATION LEVEL REPEATABLE READ');
+        await query('SELECT 1').finally(taken.open);
+        await copy;
+        await bank.book(id);
+      }),
+    );
+  },
+
   bookSuspended: ({ bank, locks, pay }, id) =>
     bank.transaction(() => bank.notSupported(() => locks.once(id, () => pay(id), { keep: '1h', transaction: true }))),
 };

@@ -77,6 +77,12 @@ export function libraryCases(library: string, setUp: () => { processes: Child[];
     });
   }
 
+  if (/Prisma/.test(library)) {
+    test('a conflict in our SQL has the code that retry loops look for', async () => {
+      expect([await run('bookAfterSnapshot'), await counter.payments()]).toEqual(['P2034', 1]);
+    });
+  }
+
   if (/transactional|MikroORM/.test(library)) {
     test('under NotSupported there is no transaction to store a result in', async () => {
       await expect(run('bookSuspended')).rejects.toThrow('outside any transaction');
