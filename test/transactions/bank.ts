@@ -19,6 +19,8 @@ export interface Library {
   increment?(name: string): Promise<void>;
   /** Reads a counter, for a library that remembers what it has read. */
   load?(name: string): Promise<unknown>;
+  /** Runs `work` in a context that the library keeps apart from the open transaction. */
+  inNewContext?(work: Work): Promise<unknown>;
   /** Begins a transaction on the data source itself, which the decorators know nothing of. */
   beginDirectly?(work: Work): Promise<unknown>;
   close?(): Promise<unknown>;
@@ -260,6 +262,12 @@ const SCRIPTS: Record<string, (open: OpenBank, name: string) => Promise<unknown>
     );
   },
 
+  bookInNewContext: ({ bank, library, locks, pay }, id) =>
+    bank.transaction(() =>
+      library.inNewContext!(() => locks.once(id, () => pay(id), { keep: '1h', transaction: true })),
+    ),
+  bookInNewContextsTransaction: ({ bank, library }, id) =>
+    bank.transaction(() => library.inNewContext!(() => bank.book(id))),
   bookSuspended: ({ bank, locks, pay }, id) =>
     bank.transaction(() => bank.notSupported(() => locks.once(id, () => pay(id), { keep: '1h', transaction: true }))),
 };

@@ -75,6 +75,13 @@ export function libraryCases(library: string, setUp: () => { processes: Child[];
       await run('addAfterLoading');
       expect(await counter.total()).toBe(3);
     });
+
+    test("@CreateRequestContext leaves its caller's transaction, so once needs one of its own", async () => {
+      await expect(run('bookInNewContext')).rejects.toThrow('outside any transaction');
+      expect(await counter.payments()).toBe(0);
+      await run('bookInNewContextsTransaction');
+      expect(await counter.payments()).toBe(1);
+    });
   }
 
   if (/Prisma/.test(library)) {

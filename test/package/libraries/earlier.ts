@@ -1,6 +1,6 @@
 // Prisma 6, MikroORM 6 and Sequelize 6.
 import 'reflect-metadata';
-import { EntitySchema, MikroORM, Transactional, TransactionPropagation } from '@mikro-orm/core';
+import { CreateRequestContext, EntitySchema, MikroORM, Transactional, TransactionPropagation } from '@mikro-orm/core';
 import { MikroOrmModule } from '@mikro-orm/nestjs';
 import { PostgreSqlDriver } from '@mikro-orm/postgresql';
 import { Sequelize, type Transaction } from 'sequelize';
@@ -20,6 +20,12 @@ async function mikroOrm(clientUrl: string, onForks: boolean): Promise<Library> {
   const { REQUIRED, NESTED, REQUIRES_NEW, NOT_SUPPORTED } = TransactionPropagation;
   const propagations = { join: REQUIRED, savepoint: NESTED, new: REQUIRES_NEW, none: NOT_SUPPORTED };
   const context = () => (onForks ? orm.em.fork().fork({ useContext: true }) : orm.em);
+  class Listener {
+    @CreateRequestContext(() => orm)
+    async handle(work: () => Promise<unknown>) {
+      return work();
+    }
+  }
   return {
     metadata: onForks
       ? { providers: [{ provide: MikroORM, useValue: orm }] }
@@ -29,6 +35,7 @@ async function mikroOrm(clientUrl: string, onForks: boolean): Promise<Library> {
         },
     Transactional: (name) => Transactional({ context, propagation: propagations[name] }) as MethodDecorator,
     query: (sql) => orm.em.execute(sql),
+    inNewContext: (work) => new Listener().handle(work),
     load: (name) => orm.em.findOneOrFail(Counter, name),
     // MikroORM writes the change when the transaction's callback has ended.
     increment: async (name) => void (await orm.em.findOneOrFail(Counter, name)).total++,

@@ -15,11 +15,13 @@ export function adoptMikroOrm(instance: object): void {
   const candidate = hasMethods(instance, 'getSchemaGenerator') ? probe(() => Reflect.get(instance, 'em')) : instance;
   if (!hasMethods(candidate, 'transactional', 'fork', 'isInTransaction') || !textAt(candidate, 'name')) return;
   const em = candidate as Manager;
+  // It follows the async context, in which `@CreateRequestContext` puts a manager that is in no transaction.
+  const ambient = em.fork({ useContext: true }) as Manager;
   adoptManager(em, {
     id: em.config,
     dialect: dialectNamed(em.getPlatform().constructor.name),
     query: em.execute && ((fork, sql) => fork.execute!(sql)),
-    suspended: (fork) => !fork.isInTransaction(),
+    suspended: (fork) => !fork.isInTransaction() || !ambient.isInTransaction(),
   });
 }
 
