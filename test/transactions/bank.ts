@@ -262,6 +262,15 @@ const SCRIPTS: Record<string, (open: OpenBank, name: string) => Promise<unknown>
     );
   },
 
+  /** Work that is detached, like a listener's, sets a tenant and then makes a locked call. The transaction rolls back. */
+  async payAsAnotherTenant({ bank, library, locks, pay }, id) {
+    const tenant = new AsyncLocalStorage<string>();
+    let seen: string | undefined;
+    const call = () => tenant.run('payee', () => locks.withLock(id, () => ((seen = tenant.getStore()), pay(id))));
+    const work = () => locks.detach(() => library.inNewContext?.(call) ?? call()).then(() => Promise.reject(rollBack));
+    return [await tenant.run('payer', () => outcomeOf(bank.transaction(work))), seen];
+  },
+
   bookInNewContext: ({ bank, library, locks, pay }, id) =>
     bank.transaction(() =>
       library.inNewContext!(() => locks.once(id, () => pay(id), { keep: '1h', transaction: true })),

@@ -91,6 +91,13 @@ export function libraryCases(library: string, setUp: () => { processes: Child[];
   }
 
   if (/transactional|MikroORM/.test(library)) {
+    test('a locked call that steps out of a transaction keeps the tenant that its caller has set', async () => {
+      expect([await run('payAsAnotherTenant', 0), await run('payAsAnotherTenant', 1)]).toEqual(
+        Array(2).fill(['Rolled back on purpose.', 'payee']),
+      );
+      expect(await counter.payments()).toBe(2);
+    });
+
     test('under NotSupported there is no transaction to store a result in', async () => {
       await expect(run('bookSuspended')).rejects.toThrow('outside any transaction');
       expect(await counter.payments()).toBe(0);

@@ -30,8 +30,8 @@ export interface Keeper {
   readonly ending: Milestone;
   /** Once it has ended without a commit: why. */
   readonly failure: { error: unknown } | undefined;
-  /** Runs `work` in the async context from before the keeper began. */
-  runOutside<T>(work: () => T): T;
+  /** Runs `work` in an async context that doesn't have the transaction. */
+  runOutside<T>(work: () => Promise<T>): Promise<T>;
 }
 
 /** Something that happens once, and that calls may be waiting for. */

@@ -7,6 +7,9 @@ import { LockEntry } from './lock-entry.js';
 import { CallLock } from './lock.js';
 import type { LockSettings } from './lock.options.js';
 
+/** Runs `work` at once outside a library's transaction, and keeps every other async context. It returns nothing if it can't. */
+export type Leave = <T>(work: () => Promise<T>) => Promise<T> | undefined;
+
 /**
  * Keeps the locks that are taken in a transaction until it has ended. It has the outermost entry of each key, so the calls in
  * the transaction re-enter, and take turns. Make it before the transaction begins.
@@ -18,11 +21,16 @@ export class LockKeeper implements Keeper {
   readonly #outside = new AsyncResource('DistributedTransaction');
   /** The frames that it began in. A lock among them still counts if its handler has ended because it was lost. */
   readonly #callers: Frame[] = [];
+  /** Whether a transaction of another library or data source has begun inside it. */
+  #mixed = false;
   #entries: Map<ConnectedStrategy, Map<string, LockEntry>> | undefined;
   #loss: { why: string; keys: readonly string[] } | undefined;
 
   /** `around` is a transaction that goes on keeping this one's locks after it. */
-  constructor(private readonly around?: LockKeeper) {
+  constructor(
+    private readonly around?: LockKeeper,
+    private readonly leave?: Leave,
+  ) {
     for (let frame = currentFrame(); frame; frame = live(frame.outer)) this.#callers.push(frame);
   }
 
@@ -79,8 +87,16 @@ export class LockKeeper implements Keeper {
     this.heir?.granted();
   }
 
-  runOutside<T>(work: () => T): T {
-    return this.#outside.runInAsyncScope(work);
+  /** Tells the transactions around it that it has begun. */
+  noteInside(): void {
+    for (const { keeper } of this.#callers)
+      if (keeper instanceof LockKeeper && keeper.leave !== this.leave) keeper.#mixed = true;
+  }
+
+  /** Unless the library can leave all that is open, we don't know which async context has a transaction, and put all back. */
+  runOutside<T>(work: () => Promise<T>): Promise<T> {
+    const left = (): Promise<T> | undefined => this.leave?.(work);
+    return (this.#mixed ? undefined : left()) ?? this.#outside.runInAsyncScope(() => left() ?? work());
   }
 
   /**

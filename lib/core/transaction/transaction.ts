@@ -1,6 +1,6 @@
 import { InvalidOptionsError } from '../errors.js';
 import { currentFrame, live, within, type Frame } from '../lock/call-chain.js';
-import { LockKeeper } from '../lock/lock-keeper.js';
+import { LockKeeper, type Leave } from '../lock/lock-keeper.js';
 import { invalid, optionsOf } from '../option-checks.js';
 import type { RunningHandlers } from './running-handlers.js';
 import type { FenceDialect, RunSql } from './sql.js';
@@ -23,8 +23,8 @@ export interface Source<Tx> {
   query?(tx: Tx, sql: string): PromiseLike<unknown>;
   /** Whether the code that is running has stepped out of the transaction, as under the propagation `NotSupported`. */
   suspended?(tx: Tx): boolean;
-  /** Runs `work` outside the library's own async context, if that has been entered before we see the transaction. */
-  outside?<T>(work: () => T): T;
+  /** For a library that keeps its transaction in the async context. */
+  readonly leave?: Leave;
   /** Gets the check that must come before a commit, if the callback can commit by hand. */
   guardCommit?(tx: Tx, check: () => void): void;
 }
@@ -149,8 +149,8 @@ export async function runTransaction<Tx>(
   // A locked method may also write to a transaction around this one, such as that of another data source. That one
   // then goes on keeping the locks.
   const around = delegated ?? findTransaction(outer, (found) => !found.isReplacedBy(source));
-  const newKeeper = (): LockKeeper => new LockKeeper(around?.keeper);
-  const keeper = source.outside?.(newKeeper) ?? newKeeper();
+  const keeper = new LockKeeper(around?.keeper, source.leave);
+  if (!delegated) keeper.noteInside();
   const delegation = source.delegates ? new Delegation(outer, keeper, source) : undefined;
   const library = delegation ?? { outer, over: false, hooksOf: keeper };
   let own: Transaction | undefined;

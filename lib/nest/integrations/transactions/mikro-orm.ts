@@ -22,6 +22,7 @@ export function adoptMikroOrm(instance: object): void {
     dialect: dialectNamed(em.getPlatform().constructor.name),
     query: em.execute && ((fork, sql) => fork.execute!(sql)),
     suspended: (fork) => !fork.isInTransaction() || !ambient.isInTransaction(),
+    leave: (work) => (ambient.isInTransaction() ? undefined : work()),
   });
 }
 

@@ -9,7 +9,12 @@ import { callAsJoined, callAsPart, callAsTransaction } from './library.js';
 export function adoptTransactionHost(host: object): void {
   if (!hasMethods(host, 'withTransaction', 'withoutTransaction', 'isTransactionActive')) return;
   if (probe(() => typeof (host as { _options?: unknown })._options) !== 'object') return;
-  const source: Source<unknown> = { id: host, delegates: true, suspended: () => !host.isTransactionActive() };
+  const source: Source<unknown> = {
+    id: host,
+    delegates: true,
+    suspended: () => !host.isTransactionActive(),
+    leave: <T>(work: () => Promise<T>) => host.withoutTransaction(work) as Promise<T>,
+  };
   wrapInstance(host, 'withTransaction', (proceed, args) => {
     const propagation = typeof args[0] === 'string' ? args[0] : 'REQUIRED';
     const active = host.isTransactionActive();

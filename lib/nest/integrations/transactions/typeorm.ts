@@ -1,4 +1,5 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
+import type { Leave } from '../../../core/lock/lock-keeper.js';
 import type { Source } from '../../../core/transaction/transaction.js';
 import { hasMethods, probe, wrapInstance } from '../../instances.js';
 import { callAsTransaction, dialectNamed, textAt } from './library.js';
@@ -31,13 +32,13 @@ function adoptManager(manager: unknown): boolean {
   const type = textAt(dataSource, 'options', 'type');
   if (!type) return false;
   const source: Source<Manager> = { id: dataSource, dialect: dialectNamed(type), query: (tx, sql) => tx.query(sql) };
-  let leave: Exit | undefined;
+  let exit: Leave | undefined;
   // typeorm-transactional makes `manager` a getter for that of the current transaction, which shows when it is suspended.
   const ambient: Source<Manager> = {
     ...source,
     joinsUnseen: true,
     suspended: (tx) => dataSource.manager !== tx,
-    outside: (work) => (leave ??= exitOf(dataSource))(work),
+    leave: (work) => (exit ??= exitOf(dataSource))(work),
   };
   // Only its callback's name tells its transactions from those that the application begins on the same data source.
   const isAmbient = (callback: unknown): boolean =>
@@ -51,13 +52,11 @@ function adoptManager(manager: unknown): boolean {
   return true;
 }
 
-type Exit = <T>(work: () => T) => T;
-
 /**
  * The way out of typeorm-transactional's store, which it changes in place. Work that kept the store would write to
  * whichever transaction was put there last.
  */
-function exitOf(dataSource: DataSource): Exit {
+function exitOf(dataSource: DataSource): Leave {
   // The library doesn't expose its AsyncLocalStorage, so we watch which one its getter reads.
   const { prototype } = AsyncLocalStorage;
   const { getStore } = prototype;
@@ -72,5 +71,5 @@ function exitOf(dataSource: DataSource): Exit {
   if (storage) return (work) => storage.run(undefined, work);
   // Its other driver is a namespace of cls-hooked.
   const namespace = Reflect.get(process, 'namespaces')?.['@transactional/namespace'];
-  return (work) => (namespace ? namespace.bind(work, Object.create(null))() : work());
+  return (work) => namespace?.bind(work, Object.create(null))();
 }
