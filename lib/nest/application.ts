@@ -130,7 +130,7 @@ export class Application {
     for (const each of having('@Once')) checkOnce(each, this.#onceMethods);
     for (const each of having('@Idempotent')) checkIdempotent(each.method);
     for (const each of having('@OncePerTick')) this.#jobs.add(each);
-    for (const each of having('@WithLock', '@Once').toReversed()) coverDecoratorsAbove(each.method);
+    for (const each of having('@WithLock', '@Once')) coverDecoratorsAbove(each.method);
     // These come last, since the leaders of a lazy module begin at once.
     this.#leaders.add(having('@WhileLeader'));
   }

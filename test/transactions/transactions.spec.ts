@@ -70,10 +70,6 @@ describe('libraries', () => {
       expect((await play('listenersSideBySide')).outcome).toEqual({ together: [true, true, true], transactions: 3 });
     });
 
-    test('listeners with @Transactional above their lock wait without a connection', async () => {
-      expect(await play('burstUnderLock')).toEqual({ outcome: Array(24).fill('committed'), total: 12, payments: 1 });
-    });
-
     test('a detached call, whose lock the transaction does not keep, does not write to it', async () => {
       expect(await play('detachedAdds')).toMatchObject({ outcome: 'Rolled back on purpose.', total: 1 });
     });

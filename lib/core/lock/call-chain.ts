@@ -13,8 +13,6 @@ export interface Frame {
   readonly patient?: boolean;
   /** On a method that has joined an open transaction, and so counts on its work being in one. */
   readonly joined?: boolean;
-  /** On the decorators above a lock: runs their transaction under that lock. It returns nothing if the lock can't be taken early. */
-  lockFirst?(transaction: () => Promise<unknown>): Promise<unknown> | undefined;
   /** On a request: a signal that aborts when its caller hangs up. */
   hangUp?(): AbortSignal;
   /** On a request: whether a hang-up may end the wait of such a call at this moment. */

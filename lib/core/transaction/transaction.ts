@@ -143,8 +143,6 @@ export async function runTransaction<Tx>(
 ): Promise<unknown> {
   // Read now, since a library may lose the async context on the way to its callback.
   const outer = currentFrame();
-  const underLock = outer?.lockFirst?.(() => runTransaction(source, begin, work));
-  if (underLock) return underLock;
   const delegated = outer instanceof Delegation ? outer : undefined;
   // A locked method may also write to a transaction around this one, such as that of another data source. That one
   // then goes on keeping the locks.

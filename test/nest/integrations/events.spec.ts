@@ -250,37 +250,6 @@ describe("a decorator above a listener's lock", () => {
     expect(await listenerWith(locked, { scope }).steps()).toEqual(OWN_TRANSACTION);
   });
 
-  test.each([
-    ['one lock', [WithLock('a')], ['a']],
-    ['the outer of two', [WithLock('b'), WithLock('a')], ['b']],
-    ['@Once', [Once('a', { keep: '1h', transaction: false })], ['a']],
-    ['none that may be skipped', [WithLock('a', { onBusy: 'skip' })], []],
-    ['none that is not re-entered', [WithLock('a', { reentrant: false })], []],
-  ])('its transaction begins once the listener has %s', async (_, decorators, expected) => {
-    const held: string[][] = [];
-    const Transactional: MethodDecorator = (_target, _name, descriptor: PropertyDescriptor) => {
-      const method = descriptor.value;
-      const begin = async (run) => (held.push((await locks.list()).map(({ key }) => key)), run({}));
-      descriptor.value = function () {
-        return locks.transaction(begin, () => method.call(this));
-      };
-    };
-    class Listener {
-      async listen() {
-        return 'ran';
-      }
-    }
-    const { prototype } = Listener;
-    const all = [Transactional, ...decorators] as MethodDecorator[];
-    const descriptor = Reflect.decorate(all, prototype, 'listen', Object.getOwnPropertyDescriptor(prototype, 'listen'));
-    Object.defineProperty(prototype, 'listen', descriptor);
-    const { app, locks, emitter } = await start([Listener]);
-    emitter.on('paid', () => app.get(Listener).listen());
-    expect([await emitter.emitAsync('paid'), await app.get(Listener).listen()]).toEqual([['ran'], 'ran']);
-    // The second call is no event's, and keeps the order of its decorators.
-    expect(held).toEqual([expected, []]);
-  });
-
   test('the context that it sets reaches the method', async () => {
     expect(await listenerWith(WithLock('order'), { transactional: false }).steps()).toEqual(['write in listener']);
   });
