@@ -13,15 +13,14 @@ const DELAY = 200;
  */
 export async function expectHarmlessBurst({ ports, specOn }: Servers, count: number) {
   const proxies = await Promise.all(ports.map((port) => Proxy.start(port)));
-  const crowd = await Child.start('crowd', {
-    strategy: specOn(proxies.map(({ port }) => port)),
-    namespace: randomUUID(),
-  });
+  const strategy = specOn(proxies.map(({ port }) => port));
+  const crowd = await Child.start('crowd', { strategy, namespace: randomUUID() });
   const kinds: string[] = await crowd.call('kinds');
   const forEachKind = (value: unknown) => Object.fromEntries(kinds.map((kind) => [kind, value]));
 
   for (const proxy of proxies) proxy.delay = DELAY;
-  const { calls, bystander } = await crowd.call('ofEveryKind', count, '2s');
+  // ZooKeeper needs several round trips for a lease, which leaves little of one second.
+  const { calls, bystander } = await crowd.call('ofEveryKind', count, strategy.kind === 'zookeeper' ? '2s' : '1s');
   for (const proxy of proxies) proxy.heal();
 
   expect(calls).toEqual(forEachKind({ served: expect.any(Number), BACKEND_UNAVAILABLE: expect.any(Number) }));

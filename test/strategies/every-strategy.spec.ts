@@ -112,7 +112,7 @@ describe.each(Object.keys(EVERY_STRATEGY))('on %s', (name) => {
 
   test('of 20,000 calls of every kind at once on free keys, the excess is refused as overload, and bystanders are unharmed', async () => {
     await expectHarmlessBurst(servers, 20_000);
-  });
+  }, 180_000);
 
   test('30,000 waiters that share one aborted signal cost no other key its lock or its turn', async () => {
     expect(await (await stage()()).call('giveUpTogether', 30_000)).toEqual({
