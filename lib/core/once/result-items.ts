@@ -1,4 +1,4 @@
-import { types } from 'node:util';
+import { inspect, types } from 'node:util';
 import type { Observable } from '../lock/lazy-results/observable.js';
 import { isRestorable, obstacleToListing, type ResultClass, type ResultClasses } from './result-classes.js';
 
@@ -189,7 +189,9 @@ class ItemWriter {
   }
 
   #refuseSymbols(value: object, listed?: ResultClass): void {
-    const matters = (key: symbol): boolean => !!listed || Object.prototype.propertyIsEnumerable.call(value, key);
+    // Prisma gives a row with computed fields a hook for printing, which is no data.
+    const matters = (key: symbol): boolean =>
+      key !== inspect.custom && (!!listed || Object.prototype.propertyIsEnumerable.call(value, key));
     if (Object.getOwnPropertySymbols(value).some(matters)) this.#refuse('an object with a symbol as a key');
   }
 

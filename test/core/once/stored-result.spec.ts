@@ -22,6 +22,10 @@ function replay(value: unknown, classes: unknown[] = []): any {
   return codec(classes).decode(stored);
 }
 
+test("a hook for printing, as on Prisma's rows with computed fields, is left out", () => {
+  expect(replay({ name: 'Ann', [Symbol.for('nodejs.util.inspect.custom')]: () => 'Ann' })).toEqual({ name: 'Ann' });
+});
+
 test('any plain data comes back equal', () => {
   const data = fc.anything({ withBigInt: true, withDate: true, withMap: true, withSet: true, stringUnit: 'binary' });
   const valid = data.filter((value) => !Object.is((value as Date)?.getTime?.(), NaN));
