@@ -1,7 +1,7 @@
 import { AsyncLocalStorage } from 'node:async_hooks';
 import type { Leave } from '../../../core/lock/lock-keeper.js';
 import type { Source } from '../../../core/transaction/transaction.js';
-import { hasMethods, probe, wrapInstance } from '../../instances.js';
+import { hasMethods, probe, wrapInstance, type Method } from '../../instances.js';
 import { callAsTransaction, dialectNamed, textAt } from './library.js';
 
 interface Manager {
@@ -18,19 +18,28 @@ interface DataSource {
  */
 export function adoptTypeOrm(instance: object): void {
   const manager = probe(() => (instance as DataSource).manager);
-  if (!adoptManager(manager) || !hasMethods(instance, 'createEntityManager')) return;
+  const source = adoptManager(manager);
+  if (!source || !hasMethods(instance, 'createEntityManager')) return;
+  // Every query makes a query runner, so their managers share one function, which is cheap to put on them.
+  function transaction(this: { queryRunner: { isTransactionActive: boolean } }, ...args: unknown[]): unknown {
+    const proceed: Method = (...given) => Object.getPrototypeOf(this).transaction.apply(this, given);
+    const isSavepoint = this.queryRunner.isTransactionActive;
+    return isSavepoint ? proceed(...args) : callAsTransaction(source!, proceed, args);
+  }
   wrapInstance(instance, 'createEntityManager', (proceed, args) => {
     const made = proceed(...args);
-    adoptManager(made);
+    if (args[0]) (made as { transaction: unknown }).transaction = transaction;
+    else adoptManager(made);
     return made;
   });
 }
 
-function adoptManager(manager: unknown): boolean {
-  if (!hasMethods(manager, 'transaction')) return false;
+/** It leaves one that has a query runner alone. */
+function adoptManager(manager: unknown): Source<Manager> | undefined {
+  if (!hasMethods(manager, 'transaction') || probe(() => Reflect.get(manager, 'queryRunner'))) return undefined;
   const dataSource = probe<DataSource>(() => Reflect.get(manager, 'dataSource') ?? Reflect.get(manager, 'connection'))!;
   const type = textAt(dataSource, 'options', 'type');
-  if (!type) return false;
+  if (!type) return undefined;
   const source: Source<Manager> = { id: dataSource, dialect: dialectNamed(type), query: (tx, sql) => tx.query(sql) };
   let exit: Leave | undefined;
   // typeorm-transactional makes `manager` a getter for that of the current transaction, which shows when it is suspended.
@@ -44,12 +53,10 @@ function adoptManager(manager: unknown): boolean {
   const isAmbient = (callback: unknown): boolean =>
     (callback as Function | undefined)?.name === 'transactionCallback' &&
     Object.getOwnPropertyDescriptor(dataSource, 'manager')?.get !== undefined;
-  wrapInstance(manager, 'transaction', (proceed, args) => {
-    const isSavepoint = Reflect.get(manager, 'queryRunner')?.isTransactionActive;
-    if (isSavepoint) return proceed(...args);
-    return callAsTransaction(isAmbient(args.at(-1)) ? ambient : source, proceed, args);
-  });
-  return true;
+  wrapInstance(manager, 'transaction', (proceed, args) =>
+    callAsTransaction(isAmbient(args.at(-1)) ? ambient : source, proceed, args),
+  );
+  return source;
 }
 
 /**
