@@ -6,6 +6,8 @@ import { Proxy } from '../support/proxy.js';
 
 /** Each way, in milliseconds. So far from its server, a process is served only a few thousand calls a second. */
 const DELAY = 200;
+/** ZooKeeper is slow enough by itself, and takes four round trips to extend a lease, which must all fit into one request's time. */
+const ZOOKEEPER_DELAY = 50;
 
 /**
  * A process makes `count` calls at once on free keys: locks, and also `once` and leases where the strategy has them. Of each
@@ -18,9 +20,8 @@ export async function expectHarmlessBurst({ ports, specOn }: Servers, count: num
   const kinds: string[] = await crowd.call('kinds');
   const forEachKind = (value: unknown) => Object.fromEntries(kinds.map((kind) => [kind, value]));
 
-  for (const proxy of proxies) proxy.delay = DELAY;
-  // ZooKeeper needs several round trips for a lease, which leaves little of one second.
-  const { calls, bystander } = await crowd.call('ofEveryKind', count, strategy.kind === 'zookeeper' ? '2s' : '1s');
+  for (const proxy of proxies) proxy.delay = strategy.kind === 'zookeeper' ? ZOOKEEPER_DELAY : DELAY;
+  const { calls, bystander } = await crowd.call('ofEveryKind', count, '1s');
   for (const proxy of proxies) proxy.heal();
 
   expect(calls).toEqual(forEachKind({ served: expect.any(Number), BACKEND_UNAVAILABLE: expect.any(Number) }));
